@@ -1,4 +1,4 @@
-"""Process-wide settings that commands apply before JAX starts. Importing the library applies none."""
+"""Settings for the allocator and for XLA. Importing the library applies none of them."""
 
 import ctypes
 import importlib.util
@@ -20,6 +20,14 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and (not plugins or os.environ.get("JAX_PLATFORMS") == "cpu"):
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def compiler_options() -> dict[str, str]:
+    """For `jax.jit`. On a CPU, convolutions go to Eigen, which runs ours two to three times as fast as YNNPACK."""
+    import jax
+
+    kept_for_ynnpack = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    return {"xla_cpu_experimental_ynn_fusion_type": kept_for_ynnpack} if jax.default_backend() == "cpu" else {}
 
 
 def use_compilation_cache(folder: str = COMPILATION_CACHE) -> None:

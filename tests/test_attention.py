@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -13,7 +14,9 @@ from support import normal
 
 from faceage_jax.models.abc_branch import RelativeAttention, head_overlap
 from faceage_jax.models.abc_swin import AbcSwinSpec
+from faceage_jax.models.attention import attend
 from faceage_jax.models.interface import Compute
+from faceage_jax.models.layers import gelu
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.softmax_head import SoftmaxSpec
 from faceage_jax.models.swin import WindowAttention
@@ -71,6 +74,29 @@ def test_overlap_is_the_mean_cosine_at_any_scale(seed, scale):
     maps = np.moveaxis(energy.reshape(2, 9, 4), 2, 1).astype(float)
     cosines = [a @ b / np.sqrt((a @ a) * (b @ b)) for image in maps for a, b in itertools.combinations(image, 2)]
     assert head_overlap(energy * np.float32(scale)) == pytest.approx(np.mean(cosines), abs=1e-5)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("shifted", [True, False])
+def test_the_written_backward_pass_is_the_derived_one(shared, shifted):
+    mask = Windows.over(14, shifted).mask()
+    q, k, v = (normal(seed, 2, 4, 3, 49, 8) for seed in range(3))
+    position, d_mixed = normal(3, *((1, 1) if shared else (2, 4)), 3, 49, 49), normal(4, 2, 4, 49, 24)
+
+    def plain(q, k, v, position):
+        logits = jnp.einsum("bwhid,bwhjd->bwhij", q, k) + position + (0 if mask is None else mask[None, :, None])
+        return jnp.einsum("bwhij,bwhjd->bwihd", jax.nn.softmax(logits), v).reshape(d_mixed.shape)
+
+    written, derived = (
+        jax.vjp(function, q, k, v, position)[1](d_mixed) for function in (lambda *x: attend(*x, mask), plain)
+    )
+    for ours, theirs in zip(written, derived, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=5e-5)
+
+
+def test_gelu_is_the_exact_one():
+    x = np.linspace(-12, 12, 999, dtype=np.float32)
+    np.testing.assert_allclose(gelu(x), x * scipy.special.ndtr(x), atol=2e-6)
 
 
 def test_overlap_at_its_limits():

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from faceage_jax import parallel
+from faceage_jax import parallel, runtime
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose, decode, listing
 from faceage_jax.faces.align import model_input
@@ -62,7 +62,8 @@ class AgeEstimator:
         self._detector = Detector(detector) if model.alignment.method == "auto" else None
         self._arrays = jax.device_put(model.arrays)
         self._estimate = jax.jit(
-            lambda arrays, images: model_with(model.architecture, Compute(), arrays).estimate(images)
+            lambda arrays, images: model_with(model.architecture, Compute(), arrays).estimate(images),
+            compiler_options=runtime.compiler_options(),
         )
         self._explainer = Explainer(model.architecture, self._arrays)
 

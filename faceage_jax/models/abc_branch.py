@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models.attention import Heads, Logits, attend, split_heads
 from faceage_jax.models.interface import FeatureMap
 from faceage_jax.models.layers import Dense, convolution
 from faceage_jax.models.norms import LayerNorm
-from faceage_jax.models.windows import WINDOW, Heads, Logits, Windows, attend, split_heads
+from faceage_jax.models.windows import WINDOW, Windows
 
 HeadMaps = Float[Array, "batch height width heads"]
 
@@ -47,7 +48,7 @@ class RelativeAttention(nnx.Module):
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
         q, k, v = split_heads(self.qkv(self.windows.partition(self.norm(x))), self.heads)
-        return self.windows.merge(attend(q, k, v, self._position_logits(q), self.windows))
+        return self.windows.merge(attend(q, k, v, self._position_logits(q), self.windows.mask()))
 
     def _position_logits(self, q: Heads) -> Logits:
         size = self.windows.size

@@ -16,7 +16,7 @@ from faceage_jax.models.interface import FeatureMap
 
 Kernel = Float[Array, "3 3 group_width channels"]
 
-_SLICE = 32  # Channels in each dense convolution of the block-diagonal form.
+_SLICE = 16  # Channels in each dense convolution of the block-diagonal form.
 _native_only = contextvars.ContextVar("native_only", default=False)
 
 

@@ -21,6 +21,13 @@ class Dense(nnx.Linear):
         return super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
+@jax.checkpoint
+def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The exact form. JAX's own goes through erfc, which takes longer and keeps more for the backward pass."""
+    exact = x.astype(jnp.float32)
+    return (0.5 * exact * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)
+
+
 def convolution(
     inputs: int, outputs: int, size: int, dtype: str, rngs: nnx.Rngs, *, stride: int = 1, bias: bool = True
 ) -> nnx.Conv:

@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models.attention import attend, split_heads
 from faceage_jax.models.interface import Compute, FeatureMap, Keys, fold_in
-from faceage_jax.models.layers import Dense, dropout, pad_to_multiple, run_block
+from faceage_jax.models.layers import Dense, dropout, gelu, pad_to_multiple, run_block
 from faceage_jax.models.norms import LayerNorm
-from faceage_jax.models.windows import Windows, attend, split_heads
+from faceage_jax.models.windows import Windows
 
 PATCH = 4
 
@@ -55,7 +56,7 @@ class WindowAttention(nnx.Module):
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
         q, k, v = split_heads(self.qkv(self.windows.partition(x)), self.heads)
-        return self.windows.merge(self.proj(attend(q, k, v, self._bias(), self.windows)))
+        return self.windows.merge(self.proj(attend(q, k, v, self._bias(), self.windows.mask())))
 
     def _bias(self) -> Float[Array, "1 1 heads tokens tokens"]:
         # Swin's table is indexed by query minus key. Looking it up by multiplication with one-hot rows
@@ -77,7 +78,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: FeatureMap, keys: Keys) -> FeatureMap:
         x += dropout(self.attn(self.norm1(x)), self.drop_path, fold_in(keys, 0), whole=True)
-        hidden = nnx.gelu(self.fc1(self.norm2(x)), approximate=False)
+        hidden = gelu(self.fc1(self.norm2(x)))
         return x + dropout(self.fc2(hidden), self.drop_path, fold_in(keys, 1), whole=True)
 
 

@@ -1,9 +1,8 @@
-"""Attention inside (shifted) windows, shared by Swin and the ABC branch."""
+"""Cutting a map into the (shifted) windows inside which tokens attend to each other."""
 
 import dataclasses
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -12,9 +11,6 @@ from faceage_jax.models.interface import FeatureMap
 from faceage_jax.models.layers import pad_to_multiple
 
 WINDOW = 7
-
-Heads = Float[Array, "batch windows heads tokens dim"]
-Logits = Float[Array, "batch windows heads tokens tokens"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,19 +58,3 @@ class Windows:
         regions = (3 * strip[:, None] + strip[None, :]).reshape(self.across, self.size, self.across, self.size)
         regions = regions.swapaxes(1, 2).reshape(self.across**2, self.size**2)
         return np.where(regions[:, :, None] == regions[:, None, :], 0, -1e9).astype(np.float32)
-
-
-def split_heads(qkv: Float[Array, "batch windows tokens channels"], heads: int) -> tuple[Heads, Heads, Heads]:
-    """Queries, already scaled, keys and values."""
-    q, k, v = (part.reshape(*part.shape[:3], heads, -1).swapaxes(2, 3) for part in jnp.split(qkv, 3, -1))
-    return q * q.shape[-1] ** -0.5, k, v
-
-
-def attend(
-    q: Heads, k: Heads, v: Heads, position_logits: Logits, windows: Windows
-) -> Float[Array, "batch windows tokens heads*dim"]:
-    logits = (q @ k.swapaxes(-1, -2)).astype(jnp.float32) + position_logits
-    if (mask := windows.mask()) is not None:
-        logits += mask[None, :, None]
-    mixed = (jax.nn.softmax(logits).astype(v.dtype) @ v).swapaxes(2, 3)
-    return mixed.reshape(*mixed.shape[:3], -1)

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key, UInt8
 
+from faceage_jax import runtime
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.models.interface import Compute, Estimate, Labels, Outputs
 from faceage_jax.models.model import AgeModel, Architecture, Images
@@ -114,7 +115,13 @@ class Compiled:
         whole, shared_out = meshes.replicated(mesh), meshes.by_batch(mesh)
 
         def jit(function: Callable[..., Any], inputs: Any = whole, **options: Any) -> Any:
-            return jax.jit(function, in_shardings=inputs, out_shardings=whole, **options)
+            return jax.jit(
+                function,
+                in_shardings=inputs,
+                out_shardings=whole,
+                compiler_options=runtime.compiler_options(),
+                **options,
+            )
 
         self.begin = jit(steps.begin, donate_argnums=0)
         self.train = jit(steps.train, (whole, shared_out, shared_out, whole), donate_argnums=0)
