@@ -14,12 +14,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from faceage_jax.ages import AgeScale
 from faceage_jax.config import load_config
 from faceage_jax.data.pipeline import Batch
-from faceage_jax.models.interface import Compute
-from faceage_jax.models.model import BACKBONES, HEADS, Architecture
 from faceage_jax.models.weights import blank_model, weights_of
-from faceage_jax.training.optimizer import OptimizerSpec
+from faceage_jax.training.plan import steps_of
 from faceage_jax.training.step import Compiled, RunConstants, Steps
 
 _COLLECTIVE = re.compile(
@@ -29,11 +28,8 @@ _ARRAY = re.compile(r"[a-z]+([0-9]*)\[([0-9,]*)\]")
 
 
 def paper_size_steps(name: str, remat: bool) -> Steps:
-    config = load_config(f"{name}:size=base")
-    model = config.model
-    backbone = BACKBONES[model.backbone](size=config.size, **model[model.backbone])
-    architecture = Architecture(backbone, HEADS[model.head](**model[model.head]), config.res)
-    return Steps(architecture, Compute(remat=remat), OptimizerSpec(**config.optimizer))
+    config = load_config(f"{name}:size=base", {"runtime.remat": str(remat)})
+    return steps_of(config, AgeScale())
 
 
 def table_row(steps: Steps, devices: int, per_device: int) -> str:

@@ -62,7 +62,7 @@ class Monitor:
             self._seconds = dict.fromkeys(self._seconds, 0.0)
         if step % self._log_steps == 0:
             self._write(step, {f"train/{name}": value for name, value in logs.items()})
-        if now - self._last_line >= _SECONDS_BETWEEN_LINES:
+        if step == self._steps.start + 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._line(f"loss {logs['loss']:.4f}")
 
     def epoch_done(self, record: dict[str, float], epochs: int, error_name: str) -> None:

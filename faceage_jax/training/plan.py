@@ -106,18 +106,15 @@ class Plan:
 def make_plan(config: ConfigDict, data_root: epath.Path) -> Plan:
     runtime = config.runtime
     mesh.check_batch(config.batch, runtime.accumulate)
-    optimizer = OptimizerSpec(**config.optimizer)
     augment = Augmentation(**config.augment)
-    backbone = _part(config, "backbone", BACKBONES, size=config.size)
-    head = _part(config, "head", HEADS)
+    steps_of(config, AgeScale())  # So that a mistake in the config shows before any data is read or drawn.
 
     dataset = demo.open_or_draw(config.dataset, data_root)
     protocol = Protocol(config.protocol or dataset.description.protocol, dataset.rows)
     protocol.check_fold(config.fold)
-    architecture = Architecture(backbone, head, config.res, _scale(config, dataset), config.model.flip_average)
-    steps = Steps(architecture, Compute(compute_type(runtime.dtype), runtime.remat), optimizer, runtime.accumulate)
+    steps = steps_of(config, _scale(config, dataset))
     pipeline = host_pipeline(dataset, config.res, config.batch, runtime.workers)
-    origin = Origin(config.init, architecture)
+    origin = Origin(config.init, steps.architecture)
     known = origin.seen.recognises(dataset, config.unrelated_ids)
     if known.all() and protocol.name != "all":
         raise UserError(
@@ -125,6 +122,16 @@ def make_plan(config: ConfigDict, data_root: epath.Path) -> Plan:
             "ids stand for other people, add --config.unrelated_ids=true. To train without a score, use protocol=all."
         )
     return Plan(config, dataset, protocol, origin, steps, pipeline, augment, config.fold, known)
+
+
+def steps_of(config: ConfigDict, scale: AgeScale) -> Steps:
+    backbone, head = _part(config, "backbone", BACKBONES, size=config.size), _part(config, "head", HEADS)
+    return Steps(
+        Architecture(backbone, head, config.res, scale, config.model.flip_average),
+        Compute(compute_type(config.runtime.dtype), config.runtime.remat),
+        OptimizerSpec(**config.optimizer),
+        config.runtime.accumulate,
+    )
 
 
 def compute_type(named: str = "auto") -> str:
