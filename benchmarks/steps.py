@@ -53,7 +53,8 @@ def main() -> None:
         for mode in modes:
             steps = {variant: peer_step(model, mode, args.res, args.batch, device, variant) for variant in variants}
             steps["ours"] = our_step(model, mode, args.res, args.batch, dtype)
-            seconds = seconds_in_turns(steps, args.repeats)
+            # A pool of CPU threads spins for a while after its work, and would slow the next side.
+            seconds = seconds_in_turns(steps, args.repeats, pause=0.25 if on_cpu else 0)
             rates = {name: [args.batch / time for time in times] for name, times in seconds.items()}
             medians = {name: statistics.median(values) for name, values in rates.items()}
             best = max(variants, key=medians.__getitem__)

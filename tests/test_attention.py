@@ -18,6 +18,7 @@ from faceage_jax.models.attention import attend
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.layers import gelu
 from faceage_jax.models.model import Architecture
+from faceage_jax.models.norms import LayerNorm
 from faceage_jax.models.softmax_head import SoftmaxSpec
 from faceage_jax.models.swin import WindowAttention
 from faceage_jax.models.weights import blank_model, expected_shapes
@@ -92,6 +93,17 @@ def test_the_written_backward_pass_is_the_derived_one(shared, shifted):
     )
     for ours, theirs in zip(written, derived, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=5e-5)
+
+
+def test_layer_norm_and_its_written_backward_pass_are_flaxs():
+    x, d_output = 3 + 2 * normal(0, 2, 5, 12), normal(1, 2, 5, 12)
+    results = []
+    for norm in (LayerNorm(12), nnx.LayerNorm(12, epsilon=1e-5, rngs=nnx.Rngs(0))):
+        norm.scale[...], norm.bias[...] = normal(2, 12), normal(3, 12)
+        gradients = nnx.grad(lambda norm, x: (norm(x) * d_output).sum(), argnums=(0, 1))(norm, x)
+        results.append([norm(x), *jax.tree.leaves(gradients)])
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
 def test_gelu_is_the_exact_one():

@@ -15,6 +15,7 @@ _MOMENTUM = 0.1
 
 Tokens = Float[Array, "tokens width"]
 Vector = Float[Array, " width"]
+Kept = tuple[Tokens, Float[Array, "tokens 1"], Vector]
 
 
 class LayerNorm(nnx.Module):
@@ -25,12 +26,28 @@ class LayerNorm(nnx.Module):
         return _layer_norm(x.reshape(-1, x.shape[-1]), self.scale[...], self.bias[...]).reshape(x.shape)
 
 
-@jax.checkpoint
+@jax.custom_vjp
 def _layer_norm(x: Tokens, scale: Vector, bias: Vector) -> Tokens:
+    return _layer_norm_forward(x, scale, bias)[0]
+
+
+def _layer_norm_forward(x: Tokens, scale: Vector, bias: Vector) -> tuple[Tokens, Kept]:
     exact = x.astype(jnp.float32)
-    centred = exact - exact.mean(-1, keepdims=True)
-    normal = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + _EPSILON)
-    return (normal * scale[None] + bias[None]).astype(x.dtype)
+    mean = exact.mean(-1, keepdims=True)
+    inverse_spread = jax.lax.rsqrt(jnp.square(exact - mean).mean(-1, keepdims=True) + _EPSILON)
+    normal = (exact - mean) * inverse_spread
+    return (normal * scale[None] + bias[None]).astype(x.dtype), (normal.astype(x.dtype), inverse_spread, scale)
+
+
+def _layer_norm_backward(kept: Kept, d_output: Tokens) -> tuple[Tokens, Vector, Vector]:
+    normal, inverse_spread, scale = kept
+    normal, exact = normal.astype(jnp.float32), d_output.astype(jnp.float32)
+    d_normal = exact * scale[None]
+    removed = d_normal.mean(-1, keepdims=True) + normal * (d_normal * normal).mean(-1, keepdims=True)
+    return (inverse_spread * (d_normal - removed)).astype(d_output.dtype), (exact * normal).sum(0), exact.sum(0)
+
+
+_layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
 
 
 class BatchNorm(nnx.Module):
