@@ -19,7 +19,7 @@ def get_config(options: common.Options = "") -> ConfigDict:
         return config
 
     nano = common.size_of(choices) == "nano"
-    config = common.base_config("abc_swin", choices, epochs=8 if nano else 30, batch=32)
+    config = common.base_config("abc_swin", choices, epochs=8 if nano else 30, batch=32 if nano else 16)
     common.use_tuned_recipe(config, 2e-3 if nano else 2e-4)
     config.optimizer.head_rate_scale = 5.0
     config.model.abc_swin.update(diversity_weight=0.1, drop_path=0.0 if nano else 0.1)

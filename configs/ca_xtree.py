@@ -22,9 +22,14 @@ def get_config(options: common.Options = "") -> ConfigDict:
             config.model.forest.initial_gain = 6.0
     else:
         nano = common.size_of(choices) == "nano"
-        config = common.base_config("ca_xtree", choices, epochs=8 if nano else 30, batch=32)
-        common.use_tuned_recipe(config, 2e-3 if nano else 1e-3)
-        config.optimizer.head_rate_scale = 1.0 if nano else 0.3
+        config = common.base_config("ca_xtree", choices, epochs=8 if nano else 30, batch=32 if nano else 16)
+        if nano or config.init == "random":
+            common.use_tuned_recipe(config, 2e-3 if nano else 1e-3)
+            config.optimizer.head_rate_scale = 1.0 if nano else 0.3
+        else:
+            common.use_tuned_recipe(config, 2.25e-3)
+            config.optimizer.update(head_rate_scale=0.15, stage_decay=0.55)
+            config.model.resnext.reopen_last_stage = True
     config.model.backbone = "resnext"
     config.model.head = "forest"
     return config

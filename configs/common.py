@@ -28,6 +28,17 @@ class Choices:
 
 
 CHOICES = tuple(field.name for field in dataclasses.fields(Choices))
+# What a recipe sets. Raise `recipe_revision` when it changes, so that runs begun before keep their own values.
+RECIPE_FIELDS = (
+    "recipe_revision",
+    "epochs",
+    "batch",
+    "model",
+    "optimizer",
+    "augment",
+    "face_zoom",
+    "refit_before_validation",
+)
 _LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0}
 
 
@@ -70,6 +81,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.size = size
     config.res = choices.res or (56 if nano else 224)
     config.recipe = choices.recipe
+    config.recipe_revision = 1
     config.epochs = choices.epochs or epochs
     config.protocol = choices.protocol or ""  # Empty is the data set's own.
     config.fold = choices.fold
@@ -85,8 +97,11 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.model.min_age = config_dict.placeholder(int)  # None is the data set's own.
     config.model.max_age = config_dict.placeholder(int)
     config.model.flip_average = False
+    config.model.median = False
     config.model.abc_swin = dict(branch=True, heads=4, diversity_weight=0.0, drop_path=0.0)
-    config.model.resnext = dict(cardinality=16, attention="adaptive", fixed_kernel=3, import_scale=1.0)
+    config.model.resnext = dict(
+        cardinality=16, attention="adaptive", fixed_kernel=3, import_scale=1.0, reopen_last_stage=False
+    )
     config.model.softmax = dict(sigma=2.0, l1_weight=0.0)
     config.model.forest = dict(
         trees=5,
@@ -99,12 +114,14 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         update_rounds=20,
         min_spread=0.5,
         likelihood_weight=0.0,
+        ordered=False,
     )
 
     config.optimizer = dict(
         name="sgd",
         learning_rate=0.0,
         head_rate_scale=1.0,
+        stage_decay=1.0,
         momentum=0.9,
         weight_decay=0.0,
         clip_norm=0.0,
@@ -115,6 +132,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     )
     config.refit_before_validation = False  # For a head with a periodic update, such as the forest.
     config.augment = dict(rotate=0.0, zoom=0.0, light=0.0, grey=0.0)
+    config.face_zoom = 1.0  # Above 1, the model sees a closer crop of each aligned face.
 
     # Nothing under `runtime` is part of a run's identity: all of it may change on resume.
     config.runtime = dict(
@@ -139,16 +157,21 @@ def size_of(choices: Choices) -> str:
 
 def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float) -> None:
     """The parts of `recipe=tuned` that do not depend on the paper."""
+    config.recipe_revision = 2
     config.optimizer.update(
         name="adamw",
         learning_rate=rate_at_batch_32 * (config.batch / 32) ** 0.5,
         weight_decay=0.05,
         clip_norm=1.0,
-        schedule="cosine",
+        schedule="linear",
         warmup=0.1,
     )
     config.augment.update(rotate=5.0, zoom=0.05, light=0.2, grey=0.1)
     config.refit_before_validation = True
-    config.model.flip_average = True
+    if config.size != "nano" and config.res <= 172:  # Above that, the stored faces have no more detail to give.
+        config.face_zoom = 1.3
+    config.model.update(flip_average=True, median=True)
     config.model.softmax.l1_weight = 0.1
-    config.model.forest.update(min_spread=2.0, likelihood_weight=0.02)
+    config.model.forest.update(
+        min_spread=2.0, likelihood_weight=0.02, ordered=True, update_every=max(50, 1600 // config.batch)
+    )

@@ -1,5 +1,6 @@
 """From `--config=FILE:choices` and `--config.a.b=value` to a config."""
 
+import logging
 import math
 import runpy
 from collections.abc import Mapping
@@ -14,16 +15,37 @@ from faceage_jax.errors import UserError
 BUILT_IN = {"abc_swin": abc_swin.get_config, "ca_xtree": ca_xtree.get_config}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
+log = logging.getLogger(__name__)
 
-def load_config(named: str, overrides: Mapping[str, str] | None = None) -> ConfigDict:
+
+def load_config(
+    named: str, overrides: Mapping[str, str] | None = None, *, workdir_config: dict[str, Any] | None = None
+) -> ConfigDict:
     source, _, options = named.partition(":")
     settings = common.split_options(options) | dict(overrides or {})
     # A choice goes through the config file however it was given, since other fields follow from it.
     choices = {key: settings.pop(key) for key in common.CHOICES if key in settings}
     config = _config_function(source)(choices)
+    if workdir_config and _began_under_an_earlier_recipe(workdir_config, config):
+        log.info("This run began under an earlier release's recipe, and keeps it.")
+        config = _with_stored_recipe(config, choices, workdir_config)
     for key, text in settings.items():
         _set(config, key, text)
     return config.lock()
+
+
+def _began_under_an_earlier_recipe(stored: dict[str, Any], config: ConfigDict) -> bool:
+    same_recipe = all(stored.get(key) == config[key] for key in ("name", "recipe"))
+    return same_recipe and stored.get("recipe_revision", 1) < config.recipe_revision
+
+
+def _with_stored_recipe(config: ConfigDict, choices: dict[str, str], stored: dict[str, Any]) -> ConfigDict:
+    """Fields that the stored run lacks are as `base_config` has them: switched off."""
+    kept = common.base_config(config.name, common.Choices(), epochs=stored["epochs"], batch=stored["batch"])
+    kept.update({key: stored[key] for key in common.RECIPE_FIELDS if key in stored})
+    for key in set(common.RECIPE_FIELDS) - set(choices):
+        config[key] = kept[key]
+    return config
 
 
 def _config_function(source: str) -> Any:

@@ -9,7 +9,7 @@ from PIL import Image
 from faceage_jax import hub
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose
-from faceage_jax.faces.align import TEMPLATE, Alignment
+from faceage_jax.faces.align import TEMPLATE, Alignment, model_input
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.detect import Detection, Detector
 
@@ -28,6 +28,17 @@ def test_landmarks_land_on_the_template(degrees, zoom):
         np.testing.assert_allclose(
             np.array([moments["m10"], moments["m01"]]) / moments["m00"], TEMPLATE[point], atol=0.3
         )
+
+
+@given(st.floats(1, 2))
+def test_a_window_on_a_stored_face_shows_what_the_zoomed_template_cuts_from_the_photo(zoom):
+    photo = np.dstack([*np.indices((256, 256)), np.zeros((256, 256))]).astype(np.uint8)  # Colour tells the place.
+    stored, landmarks = Alignment(), np.array(TEMPLATE)
+    closer = stored.zoomed(zoom)
+    trained_on = model_input(stored.cut(photo, landmarks)[stored.window(closer)], 112)
+    np.testing.assert_allclose(trained_on.astype(int), model_input(closer.cut(photo, landmarks), 112), atol=1)
+    assert closer.template[1][0] - closer.template[0][0] == pytest.approx(68 * zoom, abs=0.6)
+    assert Alignment("none").zoomed(zoom) == Alignment("none")
 
 
 def test_which_face_has_the_label():

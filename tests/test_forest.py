@@ -121,6 +121,20 @@ def test_trees_draw_distinct_units_and_are_state(depth):
     assert len(set(map(tuple, draws))) == 5
 
 
+@pytest.mark.parametrize("depth", [1, 3, 6])
+def test_ordered_trees_keep_their_draw_and_agree_on_what_a_unit_means(depth):
+    head, shuffled = forest(depth=depth, ordered=True), forest(depth=depth)
+    np.testing.assert_array_equal(np.sort(head.split_units[...]), np.sort(shuffled.split_units[...]))
+    # If unit u fires below the age quantile u / 128, each tree's leaf is the one between its nearest two units.
+    for share in (0.03, 0.4, 0.75):
+        outputs = np.where((np.arange(128) + 0.5) / 128 > share, 50, -50).astype("f")[None]
+        reached = np.asarray(head.log_leaf_weights(outputs))[0].argmax(-1)
+        for units, leaf, means in zip(np.asarray(head.split_units[...]), reached, head.leaves.mean, strict=True):
+            edges = np.array([0, *(units + 0.5) / 128, 1])
+            between = (edges[edges < share].max() + edges[edges > share].min()) / 2
+            assert means[leaf] == pytest.approx(0.7 * between, abs=1e-5)
+
+
 def test_fine_tuning_keeps_the_forest():
     trained, new = forest(AgeScale(16, 77)), forest()
     assert new.inherit(trained)

@@ -17,7 +17,7 @@ def pipeline():
     data = demo.open_or_draw("demo", dataset.data_root())
     # The row's number as its age shows which rows a batch holds.
     rows = [dataclasses.replace(row, age=index) for index, row in enumerate(data.rows)]
-    return Pipeline(dataclasses.replace(data, rows=rows), res=28, batch=4)
+    return Pipeline(dataclasses.replace(data, rows=rows), data.description.alignment, res=28, batch=4)
 
 
 def training(pipeline, steps, seed=0):
@@ -50,6 +50,15 @@ def test_evaluation_holds_each_image_once_and_then_padding(pipeline, hosts):
     faces = FaceSource(pipeline.dataset.shards)
     np.testing.assert_array_equal(images[:5], [model_input(faces[row], 28) for row in rows])
     assert not images[5:].any()
+
+
+def test_a_zoom_crops_aligned_faces_and_leaves_the_others_whole(pipeline):
+    rows = [dataclasses.replace(row, face_found=index != 1) for index, row in enumerate(pipeline.dataset.rows)]
+    data = dataclasses.replace(pipeline.dataset, rows=rows)
+    with Pipeline(data, pipeline.alignment.zoomed(2), res=28, batch=2).evaluation(np.arange(2)) as batches:
+        faces = FaceSource(data.shards)
+        expected = [model_input(faces[0][110:238, 64:192], 28), model_input(faces[1], 28)]
+        np.testing.assert_array_equal(next(batches), expected)
 
 
 def test_the_papers_augmentation_is_a_crop_and_a_flip():

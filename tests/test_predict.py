@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -7,10 +8,12 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.stats
 from PIL import Image
 from support import ABC_SWIN, CA_XTREE, metrics_of, predictions_of, save_face, snapshot, write_photo_table
 
 from faceage_jax import AgeEstimator, UserError, cli, hub
+from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.inference import model_folder
 
@@ -93,7 +96,8 @@ def test_paths_lead_to_the_leaves_that_make_the_estimate(cropped, monkeypatch):
     half = read_photo(cropped / "img/0.jpg")[:, :32]
     (face,) = estimator.predict(np.hstack([half, half[:, ::-1]]))  # Its own mirror image, so averaging changes nothing.
     paths = estimator.explain(face).paths
-    assert sum(path.probability * path.leaf_age for path in paths) / 5 == pytest.approx(face.age, abs=0.05)
+    below = [path.probability * scipy.stats.norm.cdf(face.age, path.leaf_age, path.leaf_spread) for path in paths]
+    assert sum(below) / 5 == pytest.approx(0.5, abs=0.005)
     leaves = estimator.model.arrays["head.leaf_mean"]
     assert {p.leaf_age for p in paths if (p.tree, p.turns) == (1, "LLLLRL")} == {float(leaves[1, 2] * np.float32(100))}
 
@@ -133,6 +137,23 @@ def test_the_model_card(demo_run):
         f"MAE {metrics_of(demo_run(ABC_SWIN))['test']['mae']:.2f}",
     ):
         assert fact in card
+
+
+def test_a_zoomed_model_scores_and_predicts_as_it_trained(real_data, faceage, tmp_path):
+    photos = sorted((real_data / "FGNET/images").iterdir())[::16]
+    parts = itertools.cycle(["train", "val", "test"])
+    lines = [f"{photo},{photo.name[4:6]},{part}" for photo, part in zip(photos, parts, strict=False)]
+    (tmp_path / "zoomed.csv").write_text("\n".join(["path,age,split", *lines]))
+    assert faceage("prepare", "csv", tmp_path / "zoomed.csv")[0] == 0
+    config = f"--config={ABC_SWIN},size=nano,dataset=zoomed"
+    assert faceage("train", config, "--config.face_zoom=1.6", f"--workdir={tmp_path}/run")[0] == 0
+    assert faceage("evaluate", f"--model={tmp_path}/run", "--dataset=zoomed", f"--workdir={tmp_path}/score")[0] == 0
+    trained, scored = (predictions_of(tmp_path / name) for name in ("run", "score"))
+    ages = [float(row["predicted_age"]) for row in trained]
+    assert [float(row["predicted_age"]) for row in scored] == pytest.approx(ages, abs=1e-3)
+    estimator = AgeEstimator.load(tmp_path / "run")
+    assert estimator.model.alignment == Alignment().zoomed(1.6)
+    assert [estimator.predict(row["path"], cropped=True)[0].age for row in trained] == pytest.approx(ages, abs=0.1)
 
 
 def test_real_photos_with_two_faces_and_with_none(demo_run, real_data, faceage, tmp_path):

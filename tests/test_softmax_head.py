@@ -1,11 +1,17 @@
+import jax
 import numpy as np
+import pytest
 import scipy.special
 import scipy.stats
 from flax import nnx
 from support import normal
 
 from faceage_jax.ages import AgeScale
+from faceage_jax.models.interface import Compute
+from faceage_jax.models.model import Architecture
+from faceage_jax.models.resnext import ResNeXtSpec
 from faceage_jax.models.softmax_head import SoftmaxSpec
+from faceage_jax.models.weights import expected_shapes, model_with
 
 
 def head(scale, **spec):
@@ -20,6 +26,18 @@ def test_loss_is_kl_from_the_gaussian_target_and_the_estimate_is_the_expectation
     np.testing.assert_allclose(head(AgeScale(16, 77)).estimate(logits).age, predicted @ bins, rtol=1e-5)
     with_l1 = head(AgeScale(16, 77), l1_weight=0.5).loss(logits, ages)
     np.testing.assert_allclose(with_l1, kl + 0.5 * np.abs(predicted @ bins - ages), rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_median_halves_the_distribution(seed):
+    architecture = Architecture(ResNeXtSpec("nano"), SoftmaxSpec(), 28, AgeScale(16, 77), median=True)
+    arrays = {name: np.zeros(shape, "f") for name, shape in expected_shapes(architecture).items()}
+    arrays["head.logits.bias"] = logits = 2 * normal(seed, 62)
+    estimate = jax.jit(
+        lambda arrays: model_with(architecture, Compute(), arrays).estimate(np.zeros((1, 28, 28, 3), "B"))
+    )
+    histogram = scipy.stats.rv_histogram((scipy.special.softmax(logits), np.arange(15.5, 78)), density=False)
+    assert estimate(arrays).age[0] == pytest.approx(histogram.median(), abs=0.01)
 
 
 def test_age_groups_use_cross_entropy():

@@ -16,7 +16,7 @@ from faceage_jax.models.model import Architecture, normalise
 from faceage_jax.models.pretrained import load
 from faceage_jax.models.resnext import ResNeXtSpec
 from faceage_jax.models.softmax_head import SoftmaxSpec
-from faceage_jax.models.weights import expected_shapes, model_with
+from faceage_jax.models.weights import expected_shapes, model_with, weights_of
 from faceage_jax.training.origin import Origin
 
 timm = pytest.importorskip("timm")
@@ -121,3 +121,14 @@ def test_resnext_50(cardinality, attention):
     images, tensor = faces(112)
     got = nnx.jit(lambda backbone, images: backbone(images, None).pooled)(ours(spec, 112, imagenet(spec)), images)
     np.testing.assert_allclose(got, pooled(peer(RESNEXT, imagenet(spec)), tensor), atol=1e-4, rtol=0)
+
+
+def test_reopening_changes_the_last_stage_alone_and_wakes_its_units():
+    plain, reopened = (
+        ours(spec, 112, imagenet(spec)) for spec in (ResNeXtSpec("base"), ResNeXtSpec("base", reopen_last_stage=True))
+    )
+    before, after = (weights_of(backbone).merged() for backbone in (plain, reopened))
+    assert {name[:8] for name in before if (before[name] != after[name]).any()} == {"stages.3"}
+    pool = nnx.jit(lambda backbone, images: backbone(images, None).pooled)
+    silent = [float((pool(backbone, faces(112)[0]) == 0).mean()) for backbone in (plain, reopened)]
+    assert silent[1] < silent[0] / 2

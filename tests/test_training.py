@@ -71,12 +71,36 @@ def test_another_runs_workdir_is_refused_with_the_difference(demo_run, faceage):
     assert "model.head.trees: 5 -> 3; seed: 0 -> 1" in err
 
 
-def test_a_workdir_from_before_a_model_field_existed_is_still_its_runs(demo_run, faceage, tmp_path):
-    workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "run")
+def without_later_fields(workdir):
+    """Makes config.json what a release with the first tuned recipe wrote."""
+    later = {"recipe_revision", "face_zoom", "median", "ordered", "reopen_last_stage", "stage_decay"}
+    path = workdir / "config.json"
+    record = json.loads(path.read_text(), object_hook=lambda part: {key: part[key] for key in part.keys() - later})
+    path.write_text(json.dumps(record))
+    return workdir
+
+
+def test_a_run_begun_under_an_earlier_recipe_ends_under_it(demo_run, faceage, tmp_path):
+    earlier = ("--config.optimizer.schedule=cosine", "--config.model.median=0", "--config.model.forest.ordered=0")
+    finished = demo_run(CA_XTREE, *earlier)
+    workdir = without_later_fields(shutil.copytree(finished, tmp_path / "run"))
+    (workdir / "metrics.json").unlink()
+    shutil.rmtree(max((workdir / "checkpoints").iterdir(), key=lambda path: int(path.name)))
+    command = "train", f"--config={CA_XTREE}", f"--workdir={workdir}"
+    assert "learning_rate" in faceage(*command, "--config.optimizer.learning_rate=0.1")[2]
+    assert faceage(*command)[0] == 0
+    assert metrics_of(workdir)["resumed_from_step"] > 0
+    assert metrics_of(workdir)["test"] == metrics_of(finished)["test"]
+
+
+def test_a_default_workdir_of_an_earlier_release_is_found(demo_run, faceage, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "runs/ca_xtree-demo-0123abcd")
     record = json.loads((workdir / "config.json").read_text())
-    del record["identity"]["model"]["head"]["initial_gain"]
+    del record["identity"]["face_zoom"], record["identity"]["optimizer"]["stage_decay"]
     (workdir / "config.json").write_text(json.dumps(record))
-    assert faceage("train", f"--config={CA_XTREE}", f"--workdir={workdir}")[0] == 0
+    (tmp_path / "runs/ca_xtree-demo-00000000").mkdir()
+    assert str(workdir) in faceage("train", f"--config={CA_XTREE}")[1]
 
 
 def test_a_second_live_run_is_refused(demo_run, faceage):

@@ -13,6 +13,7 @@ from faceage_jax.data import demo
 from faceage_jax.data.dataset import data_root
 from faceage_jax.evaluation.headline import headline
 from faceage_jax.training import hosts, requests
+from faceage_jax.training import workdir as workdirs
 from faceage_jax.training.plan import Plan, make_plan
 
 
@@ -23,7 +24,7 @@ def join_hosts(args: argparse.Namespace) -> None:
 
 
 def start(args: argparse.Namespace) -> Plan:
-    config: ConfigDict = load_config(args.config, args.overrides)
+    config: ConfigDict = load_config(args.config, args.overrides, workdir_config=workdirs.stored_config(args.workdir))
     requests.stop_on_sigterm()
     runtime.use_compilation_cache(config.runtime.compilation_cache)
     join_hosts(args)

@@ -50,7 +50,7 @@ def score_model(
     estimate = sweep(
         compiled(Steps(architecture, Compute(compute_type()))).estimate,
         mesh.replicate(Weights(model.arrays, {})),
-        host_pipeline(dataset, architecture.res, _BATCH_PER_DEVICE * jax.device_count()),
+        host_pipeline(dataset, model.alignment, architecture.res, _BATCH_PER_DEVICE * jax.device_count()),
         rows,
     )
     predictions = Predictions.of(dataset, rows, estimate, model.calibration, scale, fold=0)
@@ -77,6 +77,6 @@ def _notes(model: SavedModel, dataset: Dataset, predictions: Predictions) -> lis
     notes = [f"The model was trained, and its intervals set, on {source['dataset']}{kind}."]
     if outside := int(((predictions["age"] < scale.first) | (predictions["age"] > scale.last)).sum()):
         notes.append(f"{wording.count_of(outside, 'label')} outside the model's {scale} count with their full error.")
-    if model.alignment != dataset.description.alignment:
+    if model.alignment.method != dataset.description.alignment.method:
         notes.append(f"The data set is not aligned as the model's was (--align={model.alignment.method}).")
     return notes

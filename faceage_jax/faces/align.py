@@ -15,6 +15,8 @@ Landmarks = Float[np.ndarray, "5 2"]
 SIDE = 256
 # Eyes 68 px apart: the centre crop then holds the face from hairline to chin.
 TEMPLATE = ((93.5, 116.0), (161.5, 116.0), (127.5, 155.0), (99.0, 194.0), (156.0, 194.0))
+MAX_ZOOM = 2.0
+_TRIMMED_ABOVE = 0.86  # Of the height that a zoom takes away.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,24 @@ class Alignment:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         return cls(stored["method"], stored["side"], tuple((x, y) for x, y in stored["template"]))
+
+    def zoomed(self, zoom: float) -> Self:
+        """The same faces `zoom` times as large, giving up hair and background sooner than the chin."""
+        if self.method == "none" or zoom == 1:
+            return self
+        side = round(self.side / zoom)
+        corner = (self.side - side) // 2, round(_TRIMMED_ABOVE * (self.side - side))
+        template = (np.array(self.template) - corner + 0.5) * self.side / side - 0.5
+        return dataclasses.replace(self, template=tuple((x, y) for x, y in template.round(4).tolist()))
+
+    def window(self, closer: Self) -> tuple[slice, slice]:
+        """The rows and columns of a face in this alignment that `closer`, a zoomed one, shows."""
+        if "none" in (self.method, closer.method):
+            return slice(None), slice(None)
+        warp = similarity(np.array(closer.template), np.array(self.template))
+        left, top = (round(edge) for edge in warp @ (-0.5, -0.5, 1) + 0.5)
+        side = round(warp[0, 0] * closer.side)
+        return slice(top, top + side), slice(left, left + side)
 
     def cut(self, photo: Rgb, landmarks: Landmarks | None) -> Rgb:
         """The face at `landmarks`, or without them the photo's central square."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.errors import UserError
@@ -35,6 +35,7 @@ class ForestSpec:
     update_rounds: int = 20
     min_spread: float = 0.5  # Years: the least standard deviation of a leaf.
     likelihood_weight: float = 0.0  # On the leaves' negative log-likelihood, beside the squared error.
+    ordered: bool = False  # Each tree sorts its draw, so that a unit splits at about the same age in all of them.
 
     def __post_init__(self) -> None:
         if not 1 <= self.depth <= MAX_DEPTH:
@@ -67,7 +68,7 @@ class ForestHead(Head):
         self.fc1 = Dense(width, spec.hidden, "float32", rngs, std=spec.initial_gain * width**-0.5)
         self.fc2 = Dense(spec.hidden, units, "float32", rngs, std=spec.hidden**-0.5)
         draws = jax.random.permutation(rngs.params(), jnp.tile(jnp.arange(units), (spec.trees, 1)), 1, True)
-        self.split_units = TreeState(draws[:, : leaves - 1])
+        self.split_units = TreeState(_in_order(draws[:, : leaves - 1]) if spec.ordered else draws[:, : leaves - 1])
         self.leaf_mean = TreeState(jnp.tile(jnp.linspace(0, 1, leaves), (spec.trees, 1)))
         self.leaf_variance = TreeState(jnp.full((spec.trees, leaves), 0.01, jnp.float32))
 
@@ -100,9 +101,13 @@ class ForestHead(Head):
     def start_from(self, ages: Float[np.ndarray, " images"]) -> None:
         # Ascending from left to right, so that every split starts out meaning "younger or older".
         targets, leaves = ages / self.unit, 2**self.spec.depth
-        means = np.quantile(targets, np.linspace(0, 1, leaves))
+        shares = np.tile(np.linspace(0, 1, leaves), (self.spec.trees, 1))
+        if self.spec.ordered:  # Unit u of n splits at the quantile u / n, and a leaf lies between two splits.
+            splits = (np.sort(self.split_units[...]) + 0.5) / self.fc2.out_features
+            edges = np.pad(splits, ((0, 0), (1, 1)), constant_values=(0, 1))
+            shares = (edges[:, :-1] + edges[:, 1:]) / 2
         variance = max(targets.var() / 16, self.variance_floor)
-        self.leaf_mean.set_value(jnp.tile(jnp.asarray(means, jnp.float32), (self.spec.trees, 1)))
+        self.leaf_mean.set_value(jnp.asarray(np.quantile(targets, shares), jnp.float32))
         self.leaf_variance.set_value(jnp.full((self.spec.trees, leaves), variance, jnp.float32))
 
     def inherit(self, trained: Head) -> bool:
@@ -126,3 +131,10 @@ class ForestHead(Head):
 
     def _mean(self, mixture: Float[Array, "batch trees*leaves"]) -> Float[Array, " batch"]:
         return (mixture * self.leaves.mean.reshape(1, -1)).sum(-1)
+
+
+def _in_order(units: Int[Array, "trees nodes"]) -> Int[Array, "trees nodes"]:
+    """As in a search tree: all units to a node's left are lower than its own, and all to its right higher."""
+    leaves = units.shape[1] + 1
+    ranks = [np.arange(gap // 2 - 1, leaves - 1, gap) for gap in leaves >> np.arange(leaves.bit_length() - 1)]
+    return jnp.sort(units)[:, np.concatenate(ranks)]

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, UInt8
+from jaxtyping import Array, Float, UInt8
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.errors import UserError
@@ -35,6 +35,7 @@ class Architecture:
     res: int
     scale: AgeScale = dataclasses.field(default_factory=AgeScale)
     flip_average: bool = False  # Estimate from the face and its mirror image.
+    median: bool = False  # Answer with the distribution's median, not its mean.
 
     def __post_init__(self) -> None:
         if self.res % 4 or not 28 <= self.res <= 512:
@@ -55,6 +56,7 @@ class Architecture:
             stored["res"],
             AgeScale.from_json(stored["scale"]),
             stored["flip_average"],
+            stored.get("median", False),
         )
 
     def __str__(self) -> str:
@@ -83,7 +85,16 @@ class AgeModel(nnx.Module):
             age, probabilities = self.head.estimate(self(images)[0])
         if self.architecture.scale.groups:
             age = probabilities.argmax(-1).astype(jnp.float32)
+        elif self.architecture.median:
+            age = _median(probabilities, self.architecture.scale)
         return Estimate(age, probabilities)
+
+
+def _median(probabilities: Float[Array, "batch bins"], scale: AgeScale) -> Float[Array, " batch"]:
+    """With each age's mass spread evenly from half a year below it to half a year above."""
+    before = jnp.cumsum(probabilities, axis=-1) - probabilities
+    passed = jnp.clip((0.5 - before) / jnp.maximum(probabilities, 1e-9), 0, 1).sum(-1)
+    return jnp.clip(scale.first + passed - 0.5, scale.first, scale.last)
 
 
 def normalise(images: Images) -> FeatureMap:

@@ -25,6 +25,7 @@ class ResNeXtSpec:
     attention: str = "adaptive"
     fixed_kernel: int = 3
     import_scale: float = 1.0  # Multiplies imported kernels; the BatchNorm after each cancels it.
+    reopen_last_stage: bool = False  # Undoes most of what imported weights learnt there.
 
     def __post_init__(self) -> None:
         if self.size not in SIZES:

@@ -1,6 +1,7 @@
 """A model's arrays by name, apart from its structure: what jit, Orbax and safetensors handle."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import AgeModel, Architecture
 
 Arrays = dict[str, Any]
+
+_STEMS = ("backbone.embedding.", "backbone.conv1.", "backbone.bn1.")
 
 
 class Weights(NamedTuple):
@@ -40,6 +43,13 @@ def blank_model(architecture: Architecture) -> AgeModel:
 
 def expected_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: leaf.shape for name, leaf in _by_name(_structure(architecture, Compute())[1]).items()}
+
+
+def stages_above(arrays: Arrays) -> dict[str, int]:
+    """For each array, how many of the backbone's stages come after it. 0 for the head and the ABC branch."""
+    stage = {name: int(found[1]) for name in arrays if (found := re.search(r"\.stages\.(\d+)\.", name))}
+    last = max(stage.values())
+    return {name: last + 1 if name.startswith(_STEMS) else last - stage.get(name, last) for name in arrays}
 
 
 @functools.cache

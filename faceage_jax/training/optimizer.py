@@ -1,12 +1,13 @@
 """The optimisers and schedules of both papers and of `recipe=tuned`."""
 
 import dataclasses
+from typing import Any
 
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from faceage_jax.errors import UserError
-from faceage_jax.models.weights import Arrays
+from faceage_jax.models.weights import Arrays, stages_above
 
 _TICKS = 800_000  # Schedules run over a fixed length, so that one compiled step serves runs of any length.
 
@@ -20,17 +21,20 @@ class OptimizerSpec:
     weight_decay: float
     clip_norm: float  # 0 is no clipping.
     schedule: str
-    warmup: float  # Share of the run, for the cosine schedule.
+    warmup: float  # Share of the run, for the cosine and linear schedules.
     plateau_patience: int
     plateau_floor: float
+    stage_decay: float = 1.0  # Each stage of the backbone learns at this share of the next one's rate.
 
     def __post_init__(self) -> None:
         if self.name not in ("adamw", "sgd"):
             raise UserError(f"optimizer.name is {self.name!r}. Choose adamw or sgd.")
-        if self.schedule not in ("cosine", "steps", "plateau"):
-            raise UserError(f"optimizer.schedule is {self.schedule!r}. Choose cosine, steps or plateau.")
+        if self.schedule not in ("cosine", "linear", "steps", "plateau"):
+            raise UserError(f"optimizer.schedule is {self.schedule!r}. Choose cosine, linear, steps or plateau.")
         if self.learning_rate <= 0 or self.warmup >= 1 or self.plateau_patience < 1:
             raise UserError("Set optimizer.learning_rate above 0, warmup below 1 and plateau_patience to 1 or more.")
+        if not 0 < self.stage_decay <= 1:
+            raise UserError(f"optimizer.stage_decay is {self.stage_decay}. Set it above 0, and to 1 at most.")
 
     def transformation(self) -> optax.GradientTransformation:
         """Gradients to updates at a rate of 1."""
@@ -39,12 +43,16 @@ class OptimizerSpec:
             descend = optax.chain(optax.add_decayed_weights(self.weight_decay), optax.sgd(1.0, self.momentum))
         else:
             descend = optax.adamw(1.0, self.momentum, weight_decay=self.weight_decay, mask=_decayed)
-        return optax.chain(clip, descend, optax.masked(optax.scale(self.head_rate_scale), _in_head))
+        return optax.chain(clip, descend, optax.stateless(self._scaled_by_part))
 
     def rate(self, progress: Float[Array, ""]) -> ArrayLike:
         """The learning rate once a share `progress` of the run is done, before any plateau cuts."""
+        peak = int(self.warmup * _TICKS)
         if self.schedule == "cosine":
-            schedule = optax.warmup_cosine_decay_schedule(0, self.learning_rate, int(self.warmup * _TICKS), _TICKS)
+            schedule = optax.warmup_cosine_decay_schedule(0, self.learning_rate, peak, _TICKS)
+        elif self.schedule == "linear":
+            rise = optax.linear_schedule(0, self.learning_rate, peak)
+            schedule = optax.join_schedules([rise, optax.linear_schedule(self.learning_rate, 0, _TICKS - peak)], [peak])
         elif self.schedule == "steps":  # The paper's cuts, at epochs 500 and 650 of 800.
             cuts = {_TICKS * 500 // 800: 0.1, _TICKS * 650 // 800: 0.1}
             schedule = optax.piecewise_constant_schedule(self.learning_rate, cuts)
@@ -57,10 +65,12 @@ class OptimizerSpec:
         floor = min(1.0, self.plateau_floor / self.learning_rate) if self.schedule == "plateau" else 1.0
         return optax.contrib.reduce_on_plateau(factor=0.5, patience=self.plateau_patience, min_scale=floor)
 
+    def _scaled_by_part(self, updates: Any, params: Any) -> Arrays:
+        return {
+            name: updates[name] * (self.head_rate_scale if name.startswith("head.") else self.stage_decay**stages)
+            for name, stages in stages_above(updates).items()
+        }
+
 
 def _decayed(params: Arrays) -> dict[str, bool]:
     return {name: name.endswith(".kernel") and array.ndim > 1 for name, array in params.items()}
-
-
-def _in_head(params: Arrays) -> dict[str, bool]:
-    return {name: name.startswith("head.") for name in params}

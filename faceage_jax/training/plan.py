@@ -19,6 +19,7 @@ from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Protocol, Split
 from faceage_jax.errors import UserError
+from faceage_jax.faces.align import MAX_ZOOM, Alignment
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import BACKBONES, HEADS, Architecture
 from faceage_jax.training import mesh
@@ -64,7 +65,7 @@ class Plan:
             "protocol": self.protocol.name,
             "fold": self.fold,
             **{key: config[key] for key in ("recipe", "epochs", "batch", "seed")},
-            **{key: config[key] for key in ("refit_before_validation", "unrelated_ids")},
+            **{key: config[key] for key in ("refit_before_validation", "unrelated_ids", "face_zoom")},
             **{key: config[key].to_dict() for key in ("optimizer", "augment")},
         }
 
@@ -107,13 +108,17 @@ def make_plan(config: ConfigDict, data_root: epath.Path) -> Plan:
     runtime = config.runtime
     mesh.check_batch(config.batch, runtime.accumulate)
     augment = Augmentation(**config.augment)
+    if not 1 <= config.face_zoom <= MAX_ZOOM:
+        raise UserError(f"face_zoom is {config.face_zoom}. Set it from 1 to {MAX_ZOOM:g}.")
     steps_of(config, AgeScale())  # So that a mistake in the config shows before any data is read or drawn.
 
     dataset = demo.open_or_draw(config.dataset, data_root)
     protocol = Protocol(config.protocol or dataset.description.protocol, dataset.rows)
     protocol.check_fold(config.fold)
     steps = steps_of(config, _scale(config, dataset))
-    pipeline = host_pipeline(dataset, config.res, config.batch, runtime.workers)
+    pipeline = host_pipeline(
+        dataset, dataset.description.alignment.zoomed(config.face_zoom), config.res, config.batch, runtime.workers
+    )
     origin = Origin(config.init, steps.architecture)
     known = origin.seen.recognises(dataset, config.unrelated_ids)
     if known.all() and protocol.name != "all":
@@ -127,7 +132,7 @@ def make_plan(config: ConfigDict, data_root: epath.Path) -> Plan:
 def steps_of(config: ConfigDict, scale: AgeScale) -> Steps:
     backbone, head = _part(config, "backbone", BACKBONES, size=config.size), _part(config, "head", HEADS)
     return Steps(
-        Architecture(backbone, head, config.res, scale, config.model.flip_average),
+        Architecture(backbone, head, config.res, scale, config.model.flip_average, config.model.median),
         Compute(compute_type(config.runtime.dtype), config.runtime.remat),
         OptimizerSpec(**config.optimizer),
         config.runtime.accumulate,
@@ -142,9 +147,9 @@ def compute_type(named: str = "auto") -> str:
     return named
 
 
-def host_pipeline(dataset: Dataset, res: int, batch: int, workers: int = 0) -> Pipeline:
+def host_pipeline(dataset: Dataset, alignment: Alignment, res: int, batch: int, workers: int = 0) -> Pipeline:
     workers = workers or (1 if jax.default_backend() == "cpu" else min(16, parallel.core_count()))
-    return Pipeline(dataset, res, batch, jax.process_index(), jax.process_count(), workers)
+    return Pipeline(dataset, alignment, res, batch, jax.process_index(), jax.process_count(), workers)
 
 
 def _part(config: ConfigDict, part: str, specs: dict[str, Any], **more: Any) -> Any:

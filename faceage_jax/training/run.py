@@ -120,7 +120,7 @@ def _conclude(plan: Plan, fitted: loop.Fitted, workdir: epath.Path, report: bool
             workdir / "model",
             plan.architecture,
             fitted.weights,
-            dataset.description.alignment,
+            plan.pipeline.alignment,
             calibration,
             seen.to_json(),
             metrics,

@@ -1,6 +1,8 @@
 """A workdir belongs to one run, and to one live process at a time."""
 
 import contextlib
+import dataclasses
+import glob
 import importlib.metadata
 import json
 import uuid
@@ -14,15 +16,30 @@ from faceage_jax import files
 from faceage_jax.errors import UserError
 from faceage_jax.models.model import Architecture
 from faceage_jax.training import hosts
+from faceage_jax.training.optimizer import OptimizerSpec
 
 FORMAT_VERSION = 1
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 _RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html")
 
 
+def stored_config(named: str | None) -> dict[str, Any] | None:
+    """Of the run that the workdir holds, if it holds one."""
+    path = _resolved(named) / "config.json" if named else None
+    stored = files.read_json(path) if path and path.exists() else {}
+    return stored["config"] if "identity" in stored and stored.get("format_version") == FORMAT_VERSION else None
+
+
 def choose(named: str | None, config_name: str, dataset_name: str, identity: dict[str, Any]) -> epath.Path:
-    path = epath.Path(named or f"runs/{config_name}-{dataset_name}-{files.fingerprint(identity)[:8]}")
-    return path if files.is_bucket(path) else path.expanduser().resolve()  # Orbax wants it absolute.
+    if named:
+        return _resolved(named)
+    path = _resolved(f"runs/{config_name}-{dataset_name}-{files.fingerprint(identity)[:8]}")
+    # An earlier release hashed fewer fields, so its folder for this run ends in other digits.
+    for other in [] if path.exists() else sorted(path.parent.glob(glob.escape(path.name[:-8]) + "[0-9a-f]" * 8)):
+        with contextlib.suppress(UserError, OSError):
+            check_same_run(other, identity)
+            return other
+    return path
 
 
 def claim(workdir: epath.Path, identity: dict[str, Any], config: dict[str, Any]) -> None:
@@ -56,10 +73,7 @@ def check_same_run(workdir: epath.Path, identity: dict[str, Any]) -> None:
     if "identity" not in stored:
         raise UserError(f"{workdir} holds a config.json that is not a run's. Choose another --workdir.")
     files.check_format(stored, FORMAT_VERSION, workdir / "config.json")
-    theirs = stored["identity"]
-    if "model" in theirs:  # A field that a later release added takes its default, so the run still resumes.
-        theirs["model"] = Architecture.from_json(theirs["model"]).to_json()
-    if changes := differences(theirs, identity):
+    if changes := differences(_with_later_fields(stored["identity"]), identity):
         raise UserError(
             f"{workdir} holds another run (there -> here): {changes}. Nothing was changed. "
             "Choose another --workdir, or repeat that run's config and data."
@@ -70,6 +84,20 @@ def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
     left, right = (_flatten(json.loads(json.dumps(side))) for side in (one, other))
     changed = sorted(key for key in left.keys() | right.keys() if left.get(key) != right.get(key))
     return "; ".join(f"{key}: {left.get(key, 'unset')} -> {right.get(key, 'unset')}" for key in changed)
+
+
+def _with_later_fields(identity: dict[str, Any]) -> dict[str, Any]:
+    """A field that a later release added takes the value that changes nothing, so the run still resumes."""
+    if "model" not in identity:  # A trained model's score.
+        return identity
+    return (
+        {"face_zoom": 1.0}
+        | identity
+        | {
+            "model": Architecture.from_json(identity["model"]).to_json(),
+            "optimizer": dataclasses.asdict(OptimizerSpec(**identity["optimizer"])),
+        }
+    )
 
 
 def _claim(workdir: epath.Path, identity: dict[str, Any], config: dict[str, Any]) -> None:
@@ -83,6 +111,11 @@ def _claim(workdir: epath.Path, identity: dict[str, Any], config: dict[str, Any]
                 record = {"config": config, "dataset_fingerprint": identity["data"], "versions": versions}
                 files.write_json(path, {"format_version": FORMAT_VERSION, **record, "identity": identity})
     check_same_run(workdir, identity)
+
+
+def _resolved(named: str) -> epath.Path:
+    path = epath.Path(named)
+    return path if files.is_bucket(path) else path.expanduser().resolve()  # Orbax wants it absolute.
 
 
 def _check_shared(workdir: epath.Path) -> None:

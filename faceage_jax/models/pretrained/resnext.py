@@ -18,6 +18,7 @@ _RENAMES = (
     (r"\.(mean|var)$", r".running_\1"),
 )
 _SCALES_WITH_KERNEL = {"kernel": 1, "mean": 1, "var": 2}
+_LAST_STAGE = "stages.3."
 
 
 def convert(
@@ -40,6 +41,21 @@ def convert(
                 array = np.asarray(widen_groups(jnp.asarray(array), target.shape[2]))
         elif spec.attention != "off" and name.endswith((".bn3.scale", ".bn3.bias")):
             array = 2 * array  # A new attention layer gates by one half.
+        if spec.reopen_last_stage:
+            array = array * np.float32(_reopening(name))
         power = _SCALES_WITH_KERNEL.get(name.rpartition(".")[2], 0)
         converted[name] = array * np.float32(spec.import_scale**power)
     return converted
+
+
+def _reopening(name: str) -> float:
+    """The factor on an array that lets the third stage's features through the last.
+
+    ImageNet training leaves the last stage's biases so low that most of its units are off for a face, and pass
+    no gradient. Its blocks become nearly the identity, with the biases at zero.
+    """
+    if not name.startswith(_LAST_STAGE):
+        return 1
+    if name.endswith((".bn3.bias", ".shortcut_bn.bias")):
+        return 0
+    return 0.1 if name.endswith(".bn3.scale") else 1
