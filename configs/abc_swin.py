@@ -6,8 +6,9 @@
 The first learns the drawn demo faces on a laptop. docs/benchmarks.md has the results to expect.
 """
 
-from faceage_jax.configs import common
 from ml_collections import ConfigDict
+
+from faceage_jax.configs import common
 
 
 def get_config(options: common.Options = "") -> ConfigDict:

@@ -3,11 +3,10 @@
 import re
 from pathlib import Path
 
-from faceage_jax.data_prep.source import Photo, Problem, Source, files_under, wrong_folder
-from faceage_jax.data_prep.table import read_table
-
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data_prep.source import Photo, Problem, Source, files_under, wrong_folder
+from faceage_jax.data_prep.table import read_table
 
 GROUPS = ("0-2", "4-6", "8-12", "15-20", "25-32", "38-43", "48-53", "60-100")
 _TABLES = [f"fold_{fold}_data.txt" for fold in range(5)]
@@ -27,11 +26,8 @@ def read(folder: Path) -> Source:
     for fold, table in enumerate(_TABLES):
         for line, cells, fault in read_table(labels / table, ("user_id", "original_image", "face_id", "age")):
             name = f"{cells['user_id']}/{_PREFIX}.{cells['face_id']}.{cells['original_image']}"
-            where, path, group = (
-                f"{table} {line}",
-                f"aligned/{name}",
-                "-".join(re.findall("[0-9]+", cells["age"])),
-            )
+            where, path = f"{table} {line}", f"aligned/{name}"
+            group = "-".join(re.findall("[0-9]+", cells["age"]))
             if fault:
                 source.problems.append(Problem(where, path, fault))
             elif group not in GROUPS:

@@ -4,9 +4,9 @@ import unicodedata
 from pathlib import Path
 
 import scipy.io
-from faceage_jax.data_prep.source import Photo, Source, files_under, wrong_folder
 
 from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data_prep.source import Photo, Source, files_under, wrong_folder
 from faceage_jax.errors import UserError
 from faceage_jax.faces.listing import is_photo
 
@@ -23,14 +23,7 @@ def read(folder: Path) -> Source:
     try:
         table = scipy.io.loadmat(metadata, simplify_cells=True)["celebrityImageData"]
         columns = [table[name].tolist() for name in ("name", "age", "identity", "rank")]
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        IndexError,
-        NotImplementedError,
-        scipy.io.matlab.MatReadError,
-    ) as error:
+    except (OSError, ValueError, KeyError, IndexError, NotImplementedError, scipy.io.matlab.MatReadError) as error:
         raise UserError(f"{metadata} is not CACD's metadata ({error!r}). Download it again.") from error
 
     source = Source(Description("cacd", "official"))

@@ -5,11 +5,10 @@ import dataclasses
 import posixpath
 from pathlib import Path
 
-from faceage_jax.data_prep.source import BadLabel, Photo, Problem, Source, parse_age
-from faceage_jax.data_prep.table import Line, read_table
-
 from faceage_jax import wording
 from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data_prep.source import BadLabel, Photo, Problem, Source, parse_age
+from faceage_jax.data_prep.table import Line, read_table
 from faceage_jax.errors import UserError
 
 _OWN_COLUMNS = ("path", "age", "subject", "split")

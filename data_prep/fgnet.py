@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 import numpy as np
-from faceage_jax.data_prep.source import Photo, Problem, Source, files_under, wrong_folder
 
 from faceage_jax import wording
 from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data_prep.source import Photo, Problem, Source, files_under, wrong_folder
 from faceage_jax.faces.align import Landmarks
 from faceage_jax.faces.listing import is_photo
 

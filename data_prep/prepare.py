@@ -10,11 +10,11 @@ from typing import Any
 import cv2
 import tqdm
 from etils import epath
-from faceage_jax.data_prep import summary
-from faceage_jax.data_prep.source import Photo, Problem, Source
 
 from faceage_jax import files, parallel
 from faceage_jax.data import dataset, shards
+from faceage_jax.data_prep import summary
+from faceage_jax.data_prep.source import Photo, Problem, Source
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose, decode
 from faceage_jax.faces.align import Alignment
@@ -27,11 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare(
-    source: Source,
-    folder: epath.Path,
-    alignment: Alignment,
-    detector_path: str | None,
-    max_bad_percent: float,
+    source: Source, folder: epath.Path, alignment: Alignment, detector_path: str | None, max_bad_percent: float
 ) -> dict[str, Any]:
     """Stores the data set in `folder`, unless it is there already, and returns its summary."""
     problems = _Problems(len(source.photos) + len(source.problems), max_bad_percent)

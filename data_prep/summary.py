@@ -4,12 +4,11 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from faceage_jax.data_prep.source import Problem
-
 from faceage_jax import wording
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Row
 from faceage_jax.data.protocols import copy_groups
+from faceage_jax.data_prep.source import Problem
 
 
 def short_reason(problem: Problem) -> str:

@@ -45,9 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--folds", help="with --config: the folds this job takes, such as 0,3 or 10-19")
     evaluate.add_argument("--dataset", help="with --model: the prepared data set to score on")
     evaluate.add_argument(
-        "--unrelated_ids",
-        action="store_true",
-        help="with --model: equal subject ids are not the people it trained on",
+        "--unrelated_ids", action="store_true", help="with --model: equal subject ids are not the people it trained on"
     )
 
     for trainer in (train, evaluate):

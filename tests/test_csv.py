@@ -1,6 +1,6 @@
 import pytest
-from faceage_jax.data_prep import csv_file
 
+from faceage_jax.data_prep import csv_file
 from faceage_jax.errors import UserError
 
 CLEAN = "path,age,subject,split,sex\nimg/a.jpg,2.5,7,train,f\nimg/b.jpg,30,8,test,f\nimg/c.jpg,41,9,val,f\n"

@@ -6,10 +6,10 @@ import jax.monitoring
 import numpy as np
 import pytest
 from etils import epath
-from faceage_jax.data_prep.adience import GROUPS
 from support import CA_XTREE, metrics_of, predictions_of, save_face, write_photo_table
 
 from faceage_jax import AgeEstimator, cli, files
+from faceage_jax.data_prep.adience import GROUPS
 
 HOSTILE = "<script>$x$</script>"
 CONFIG = f"{CA_XTREE},epochs=1"

@@ -1,12 +1,12 @@
 import cv2
 import numpy as np
 import pytest
-from faceage_jax.data_prep import fgnet
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from faceage_jax import hub
+from faceage_jax.data_prep import fgnet
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, model_input

@@ -5,10 +5,10 @@ import unicodedata
 import numpy as np
 import pytest
 import scipy.io
-from faceage_jax.data_prep import adience, cacd, fgnet, morph2, utkface
 from support import save_face
 
 from faceage_jax.commands.prepare import READERS
+from faceage_jax.data_prep import adience, cacd, fgnet, morph2, utkface
 from faceage_jax.errors import UserError
 
 

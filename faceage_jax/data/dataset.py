@@ -73,9 +73,8 @@ class Dataset:
     def ages(self) -> Float[np.ndarray, " rows"]:
         return np.array([row.age for row in self.rows], np.float32)
 
-    @functools.cached_property
-    def has_subjects(self) -> bool:
-        return all(row.subject for row in self.rows)
+    def count_people(self, indices: Iterable[int]) -> int:
+        return len({self.rows[index].person for index in indices})
 
 
 def data_root(named: str | None = None) -> epath.Path:
@@ -111,11 +110,7 @@ def open_dataset(name: str, root: epath.Path) -> Dataset:
         )
     stored = manifest["description"]
     description = Description(
-        **stored
-        | {
-            "scale": AgeScale.from_json(stored["scale"]),
-            "alignment": Alignment.from_json(stored["alignment"]),
-        }
+        **stored | {"scale": AgeScale.from_json(stored["scale"]), "alignment": Alignment.from_json(stored["alignment"])}
     )
     shards = folder / manifest["shards"]
     rows = [Row(**row) for row in files.read_json(shards / "index.json")]

@@ -44,10 +44,7 @@ def charts(metrics: dict[str, Any], predictions: Predictions | None) -> Iterator
         yield "Cumulative score", _drawn(_cumulative, predictions)
         yield "Error by true age", _drawn(_errors, test["by_age"], "mae")
         yield "Coverage of the 90% intervals by true age", _drawn(_coverage, test["by_age"])
-        yield (
-            "Reliability of P(at least an age)",
-            _drawn(_reliability, test["reliability"]),
-        )
+        yield "Reliability of P(at least an age)", _drawn(_reliability, test["reliability"])
     for name, scores in test["by_group"].items():
         key, title = ("exact", "Accuracy") if predictions.scale.groups else ("mae", "Error")
         yield f"{title} by {name}", _drawn(_errors, scores, key)

@@ -94,10 +94,6 @@ def _reliability(predictions: Predictions, age: int) -> list[dict[str, float]]:
     stated, true = predictions[f"p_at_least_{age}"], predictions["age"] >= age
     bins = np.minimum((stated * _RELIABILITY_BINS).astype(int), _RELIABILITY_BINS - 1)
     return [
-        {
-            "stated": float(stated[inside].mean()),
-            "observed": float(true[inside].mean()),
-            "count": int(inside.sum()),
-        }
+        {"stated": float(stated[inside].mean()), "observed": float(true[inside].mean()), "count": int(inside.sum())}
         for inside in (bins == index for index in np.unique(bins))
     ]

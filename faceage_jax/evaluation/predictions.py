@@ -41,13 +41,7 @@ class Predictions:
 
     @classmethod
     def of(
-        cls,
-        dataset: Dataset,
-        indices: Indices,
-        estimate: Any,
-        calibration: Calibration,
-        scale: AgeScale,
-        fold: int,
+        cls, dataset: Dataset, indices: Indices, estimate: Any, calibration: Calibration, scale: AgeScale, fold: int
     ) -> Self:
         rows = [dataset.rows[index] for index in indices]
         values: dict[str, Any] = {

@@ -17,9 +17,7 @@ from faceage_jax.faces.align import model_input
 
 def render(metrics: dict[str, Any], predictions: Predictions | None, dataset: Dataset, faces: int = 0) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("faceage_jax.evaluation", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
+        loader=jinja2.PackageLoader("faceage_jax.evaluation", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.filters["years"] = lambda value: "-" if value is None else f"{value:.2f}"
     templates.filters["share"] = lambda value: "-" if value is None else f"{value:.1%}"

@@ -35,11 +35,7 @@ class FoldRecord:
 
 
 def compose(
-    run: dict[str, Any],
-    predictions: Predictions | None,
-    folds: Sequence[FoldRecord],
-    of_folds: int,
-    notes: list[str],
+    run: dict[str, Any], predictions: Predictions | None, folds: Sequence[FoldRecord], of_folds: int, notes: list[str]
 ) -> dict[str, Any]:
     metrics: dict[str, Any] = {"format_version": FORMAT_VERSION, "run": run, "partial": len(folds) < of_folds}
     if predictions is not None:
@@ -54,14 +50,8 @@ def compose(
                 test["constant_guess_mae"] = float(np.abs(guessed - predictions["age"]).mean())
         metrics |= {"covers": _covers(run, test, len(folds), of_folds), "test": test}
         if skipped := sorted(predictions.groups.keys() - test["by_group"].keys()):
-            notes = [
-                *notes,
-                f"No scores by {', '.join(skipped)}: too many distinct values for a group.",
-            ]
-    return metrics | {
-        "notes": notes + _left_out(folds),
-        "folds": [dataclasses.asdict(fold) for fold in folds],
-    }
+            notes = [*notes, f"No scores by {', '.join(skipped)}: too many distinct values for a group."]
+    return metrics | {"notes": notes + _left_out(folds), "folds": [dataclasses.asdict(fold) for fold in folds]}
 
 
 def write(

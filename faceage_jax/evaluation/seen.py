@@ -21,10 +21,7 @@ class Seen:
         return cls(frozenset(stored["photos"]), {kind: frozenset(ids) for kind, ids in stored["people"].items()})
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "photos": sorted(self.photos),
-            "people": {kind: sorted(ids) for kind, ids in self.people.items()},
-        }
+        return {"photos": sorted(self.photos), "people": {kind: sorted(ids) for kind, ids in self.people.items()}}
 
     def plus(self, dataset: Dataset, indices: Indices) -> "Seen":
         rows, kind = [dataset.rows[index] for index in indices], dataset.description.kind

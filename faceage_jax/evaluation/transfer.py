@@ -58,7 +58,7 @@ def score_model(
         fold=0,
         calibration_people=model.calibration.people,
         seen_photos=int(known.sum()),
-        seen_people=len({dataset.rows[index].person for index in candidates[known]}),
+        seen_people=dataset.count_people(candidates[known]),
         copies_dropped=0 if given else len(dataset.rows) - len(candidates),
     )
     run = model.record["run"] | {

@@ -36,12 +36,7 @@ def comma_separated(names: list[str]) -> Writer:
         path = spreadsheet.as_text(result.path or "")
         for number, face in enumerate(result.faces, start=1):
             rows.writerow(
-                {
-                    "path": path,
-                    "face": number,
-                    **dict(zip(box, face.box, strict=True)),
-                    **_fields(face, names),
-                }
+                {"path": path, "face": number, **dict(zip(box, face.box, strict=True)), **_fields(face, names)}
             )
         if not result.faces:
             rows.writerow({"path": path, "error": result.error})
@@ -54,12 +49,7 @@ def table(names: list[str]) -> Writer:
     widths = [max(len(name), 6) for name in names]
 
     def line(cells: list[str], box: str, path: str) -> None:
-        print(
-            *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True)),
-            box.ljust(19),
-            path,
-            sep="  ",
-        )
+        print(*(cell.rjust(width) for cell, width in zip(cells, widths, strict=True)), box.ljust(19), path, sep="  ")
 
     def write(result: Result) -> None:
         path = printable(result.path or "")

@@ -78,10 +78,7 @@ def load(model: str | os.PathLike[str]) -> SavedModel:
     files.check_format(record, FORMAT_VERSION, path)
     try:
         architecture = Architecture.from_json(record["architecture"])
-        alignment, calibration = (
-            Alignment.from_json(record["alignment"]),
-            Calibration(**record["calibration"]),
-        )
+        alignment, calibration = Alignment.from_json(record["alignment"]), Calibration(**record["calibration"])
         checksum = record["weights_sha256"]
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error

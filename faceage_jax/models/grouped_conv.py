@@ -64,9 +64,7 @@ def block_diagonal(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:
     channels, group_width = x.shape[-1], kernel.shape[2]
     width = math.gcd(channels, math.lcm(_SLICE, group_width))
     slices = zip(
-        jnp.split(x, channels // width, -1),
-        jnp.split(widen_groups(kernel, width), channels // width, -1),
-        strict=True,
+        jnp.split(x, channels // width, -1), jnp.split(widen_groups(kernel, width), channels // width, -1), strict=True
     )
     return jnp.concatenate([native(part, dense, stride) for part, dense in slices], -1)
 

@@ -60,11 +60,7 @@ class Checkpoints:
         return None if step is None else hosts.together(lambda: checkpoint or self._read(step))
 
     def _start_saving(self, step: int, checkpoint: Checkpoint) -> None:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "progress": checkpoint.progress,
-            "crc32": _crc(checkpoint),
-        }
+        record = {"format_version": FORMAT_VERSION, "progress": checkpoint.progress, "crc32": _crc(checkpoint)}
         tree = {"arrays": checkpoint.arrays, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -131,12 +131,8 @@ class _Loop:
         rows = np.random.default_rng([self.config.seed, self.progress.step, 1]).permutation(train)[:wanted]
         outputs = sweep(self.compiled.outputs, self.state.weights, self.plan.pipeline, rows)
         # Padded to one length, so that a small fold compiles nothing new.
-        places = np.arange(wanted)
-        samples = (
-            outputs[places % len(rows)],
-            self.plan.dataset.ages[rows][places % len(rows)],
-            places < len(rows),
-        )
+        padded = np.arange(wanted) % len(rows)
+        samples = outputs[padded], self.plan.dataset.ages[rows][padded], np.arange(wanted) < len(rows)
         state = self.compiled.refit(self.state.weights, *mesh.replicate(samples))
         self.state = self.state._replace(weights=self.state.weights._replace(state=state))
 

@@ -81,7 +81,7 @@ def _conclude(plan: Plan, fitted: loop.Fitted, workdir: epath.Path, report: bool
         validation.age[new],
         validation.probabilities[new],
         dataset.ages[split.val[new]],
-        len({dataset.rows[index].person for index in split.val[new]}),
+        dataset.count_people(split.val[new]),
         scale,
     )
     on_validation = score(Predictions.of(dataset, split.val, validation, calibration, scale, plan.fold))
@@ -101,7 +101,7 @@ def _conclude(plan: Plan, fitted: loop.Fitted, workdir: epath.Path, report: bool
         overlap_dropped=split.overlap_dropped,
         leaked_share=split.leaked_share,
         seen_photos=int(known[split.test].sum()),
-        seen_people=len({dataset.rows[index].person for index in split.test[known[split.test]]}),
+        seen_people=dataset.count_people(split.test[known[split.test]]),
         calibration_people=calibration.people,
         constant_guess=float(np.median(dataset.ages[split.train])),
         best_epoch=int(fitted.progress.best["epoch"]),

@@ -1,10 +1,8 @@
 """A workdir belongs to one run, and to one live process at a time."""
 
 import contextlib
-import dataclasses
 import glob
 import importlib.metadata
-import json
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +12,8 @@ from etils import epath
 
 from faceage_jax import files
 from faceage_jax.errors import UserError
-from faceage_jax.models.model import Architecture
 from faceage_jax.training import hosts
-from faceage_jax.training.optimizer import OptimizerSpec
+from faceage_jax.training.identity import differences, with_later_fields
 
 FORMAT_VERSION = 1
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
@@ -73,31 +70,11 @@ def check_same_run(workdir: epath.Path, identity: dict[str, Any]) -> None:
     if "identity" not in stored:
         raise UserError(f"{workdir} holds a config.json that is not a run's. Choose another --workdir.")
     files.check_format(stored, FORMAT_VERSION, workdir / "config.json")
-    if changes := differences(_with_later_fields(stored["identity"]), identity):
+    if changes := differences(with_later_fields(stored["identity"]), identity):
         raise UserError(
             f"{workdir} holds another run (there -> here): {changes}. Nothing was changed. "
             "Choose another --workdir, or repeat that run's config and data."
         )
-
-
-def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
-    left, right = (_flatten(json.loads(json.dumps(side))) for side in (one, other))
-    changed = sorted(key for key in left.keys() | right.keys() if left.get(key) != right.get(key))
-    return "; ".join(f"{key}: {left.get(key, 'unset')} -> {right.get(key, 'unset')}" for key in changed)
-
-
-def _with_later_fields(identity: dict[str, Any]) -> dict[str, Any]:
-    """A field that a later release added takes the value that changes nothing, so the run still resumes."""
-    if "model" not in identity:  # A trained model's score.
-        return identity
-    return (
-        {"face_zoom": 1.0}
-        | identity
-        | {
-            "model": Architecture.from_json(identity["model"]).to_json(),
-            "optimizer": dataclasses.asdict(OptimizerSpec(**identity["optimizer"])),
-        }
-    )
 
 
 def _claim(workdir: epath.Path, identity: dict[str, Any], config: dict[str, Any]) -> None:
@@ -128,10 +105,3 @@ def _check_shared(workdir: epath.Path) -> None:
             f"Host {', '.join(blind)} does not see host 0's workdir. Give every host the same --workdir, "
             "on a shared disk or in a bucket."
         )
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
