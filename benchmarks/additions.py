@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--batch", default="8")
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
-    runtime.use_compilation_cache()
+    runtime.configure_jax()
     for named, removed in BARE.items():
         sizes = {"res": args.res, "batch": args.batch}
         whole, bare = Trainee(named, sizes), Trainee(named, sizes | removed)

@@ -23,6 +23,7 @@ def resident_megabytes(field: str) -> float:
 def peak_megabytes(side: str, model: str, res: int, batch: int) -> float:
     if side == "ours":
         runtime.keep_freed_memory()
+        runtime.configure_jax(compilation_cache="")
         from our_backbones import our_step
 
         build = functools.partial(our_step, dtype="float32")
@@ -36,6 +37,8 @@ def peak_megabytes(side: str, model: str, res: int, batch: int) -> float:
         if count == 2:
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
         step()
+        if count == 0 and side == "ours":  # As the trainer does.
+            runtime.release_freed_memory()
     return resident_megabytes("VmHWM") - imported
 
 

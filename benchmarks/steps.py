@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from faceage_jax import runtime
 
 runtime.keep_freed_memory()  # As the trainer does. It is one process, so PyTorch gains from it too.
+runtime.configure_jax(compilation_cache="")
 
 import jax
 from our_backbones import MODELS, our_step

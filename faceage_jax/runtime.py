@@ -22,6 +22,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def release_freed_memory() -> None:
+    """Hands glibc's free blocks back once. Compiling leaves more of them than a step has any use for."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def compiler_options() -> dict[str, str]:
     """For `jax.jit`. On a CPU, convolutions go to Eigen, which runs ours two to three times as fast as YNNPACK."""
     import jax
@@ -30,10 +36,13 @@ def compiler_options() -> dict[str, str]:
     return {"xla_cpu_experimental_ynn_fusion_type": kept_for_ynnpack} if jax.default_backend() == "cpu" else {}
 
 
-def use_compilation_cache(folder: str = COMPILATION_CACHE) -> None:
-    """JAX's own JAX_COMPILATION_CACHE_DIR comes first."""
+def configure_jax(compilation_cache: str = COMPILATION_CACHE) -> None:
+    """Call it before JAX's first computation. JAX's own JAX_COMPILATION_CACHE_DIR comes first."""
     import jax
 
-    if folder and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        jax.config.update("jax_compilation_cache_dir", os.path.expanduser(folder))
+    # A CPU's worker thread frees a step's scratch memory only after the results are out, and so the next
+    # step may take a second block of that size.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if compilation_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        jax.config.update("jax_compilation_cache_dir", os.path.expanduser(compilation_cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -32,7 +32,7 @@ def _run_folds(args: argparse.Namespace) -> None:
 def _score_model(args: argparse.Namespace) -> None:
     if not args.dataset or args.folds:
         raise UserError("--model needs --dataset=NAME, and takes no --folds.")
-    runtime.use_compilation_cache()
+    runtime.configure_jax()
     session.join_hosts(args)
     model = hosts.together(lambda: model_folder.load(args.model))
     dataset = hosts.together(lambda: demo.open_or_draw(args.dataset, data_root(args.data_dir)))

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    runtime.use_compilation_cache()
+    runtime.configure_jax()
     estimator = AgeEstimator.load(args.model, detector=args.detector)
     estimator.check_threshold(args.at_least)
     _warn_of_limits(estimator.model)

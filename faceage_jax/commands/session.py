@@ -26,7 +26,7 @@ def join_hosts(args: argparse.Namespace) -> None:
 def start(args: argparse.Namespace) -> Plan:
     config: ConfigDict = load_config(args.config, args.overrides, workdir_config=workdirs.stored_config(args.workdir))
     requests.stop_on_sigterm()
-    runtime.use_compilation_cache(config.runtime.compilation_cache)
+    runtime.configure_jax(config.runtime.compilation_cache)
     join_hosts(args)
     root = data_root(args.data_dir)
     hosts.on_lead(lambda: demo.draw_if_needed(config.dataset, root))  # First alone: a bucket has no lock.

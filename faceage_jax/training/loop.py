@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from faceage_jax import runtime
 from faceage_jax.errors import Diverged, Preempted, UserError
 from faceage_jax.models.weights import Weights, blank_model, weights_of
 from faceage_jax.training import hosts, mesh
@@ -72,9 +73,9 @@ class _Loop:
         self.state, self.best, self.progress = self._start()
         self.saved_step = self.progress.step
         self.steps = range(self.progress.step, self.config.epochs * plan.steps_per_epoch)
-        runtime = self.config.runtime
-        self.requests = Requests(runtime.checkpoint_minutes)
-        self.monitor = Monitor(workdir, self.steps, self.config.batch, runtime.log_steps, runtime.profile_steps)
+        settings = self.config.runtime
+        self.requests = Requests(settings.checkpoint_minutes)
+        self.monitor = Monitor(workdir, self.steps, self.config.batch, settings.log_steps, settings.profile_steps)
         self.in_flight: collections.deque[Any] = collections.deque()
 
     def run(self) -> Fitted:
@@ -98,7 +99,10 @@ class _Loop:
             self.head.refit_every and validates and self.config.refit_before_validation
         )
         saves = every(self.config.runtime.checkpoint_steps) or done == self.steps.stop
-        request = self._read_results(leave=steps_ahead() if done > self.steps.start + 1 else 0)
+        first = done == self.steps.start + 1
+        request = self._read_results(leave=0 if first else steps_ahead())
+        if first:
+            runtime.release_freed_memory()
         if validates or refits or saves or request:
             request = max(request, self._read_results(leave=0))
         if refits:
