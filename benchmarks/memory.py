@@ -33,12 +33,13 @@ def peak_megabytes(side: str, model: str, res: int, batch: int) -> float:
         build = functools.partial(peer_step, device="cpu", variant=side)
     imported = resident_megabytes("VmRSS")
     step = build(model, "training", res, batch)
+    freed_memory = runtime.FreedMemory()
     for count in range(5):
         if count == 2:
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
         step()
-        if count == 0 and side == "ours":  # As the trainer does.
-            runtime.release_freed_memory()
+        if side == "ours":  # As the trainer does.
+            freed_memory.release_surplus()
     return resident_megabytes("VmHWM") - imported
 
 

@@ -4,9 +4,11 @@ import ctypes
 import importlib.util
 import os
 import platform
+from pathlib import Path
 
 COMPILATION_CACHE = "~/.cache/faceage/compiled"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_TOLERATED_GROWTH = 1.15
 
 
 def keep_freed_memory() -> None:
@@ -22,10 +24,27 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def release_freed_memory() -> None:
-    """Hands glibc's free blocks back once. Compiling leaves more of them than a step has any use for."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+class FreedMemory:
+    """Hands glibc's free blocks back when there are more of them than a step has any use for.
+
+    Compiling leaves such blocks. So can a step: glibc asks for a little extra to align the scratch block,
+    and so the last step's block is too small whenever the bytes beside it are taken.
+    """
+
+    def __init__(self) -> None:
+        self._on_glibc = platform.libc_ver()[0] == "glibc"
+        self._needed_pages: int | None = 0  # None after a release: the next step shows what it needs.
+
+    def release_surplus(self) -> None:
+        """Call it after every step."""
+        if not self._on_glibc:
+            return
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        if self._needed_pages is None:
+            self._needed_pages = resident_pages
+        elif resident_pages > _TOLERATED_GROWTH * self._needed_pages:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._needed_pages = None
 
 
 def compiler_options() -> dict[str, str]:

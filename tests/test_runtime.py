@@ -2,6 +2,7 @@
 
 import json
 import platform
+import statistics
 import subprocess
 import sys
 
@@ -14,25 +15,36 @@ import json, re
 from faceage_jax import runtime
 runtime.keep_freed_memory()
 runtime.configure_jax(compilation_cache="")
-import jax, jax.numpy as jnp
+import jax, jax.numpy as jnp, numpy as np
 
 def megabytes():
     return int(re.findall(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[0]) / 1000
 
 step = jax.jit(lambda x: jnp.tanh(x @ x.T) @ x)  # Its scratch is 144 MB.
 x = jnp.ones((6000, 8))
-step(x).block_until_ready()
-first = megabytes()
-ready = [step(x).is_ready() for _ in range(5)]
-later = megabytes()
-runtime.release_freed_memory()
-print(json.dumps({"ready": ready, "grown": later - first, "released": later - megabytes()}))
+freed = runtime.FreedMemory()
+
+def run(steps):
+    sizes = []
+    for _ in range(steps):
+        assert step(x).is_ready()
+        freed.release_surplus()
+        sizes.append(megabytes())
+    return sizes
+
+sizes = {"start": run(2)}
+np.ones(60_000_000)  # 480 MB, freed at once.
+sizes |= {"stranded": megabytes(), "after": run(2), "later": run(30)}
+print(json.dumps(sizes))
 """
 
 
-def test_steps_on_a_cpu_share_one_scratch_block_which_can_be_handed_back(monkeypatch):
+def test_a_cpu_keeps_one_scratch_block_between_steps_and_hands_back_the_rest(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    measured = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT]))
-    assert measured["ready"] == [True] * 5
-    assert measured["grown"] < 70
-    assert measured["released"] > 100
+    sizes = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT]))
+    released, one_block = sizes["start"]
+    assert one_block - released > 100
+    assert statistics.median(sizes["later"]) == pytest.approx(one_block, abs=70)
+    assert max(sizes["later"]) < one_block + 70
+    assert sizes["stranded"] > one_block + 200
+    assert sizes["after"] == pytest.approx([released, one_block], abs=70)

@@ -77,6 +77,7 @@ class _Loop:
         self.requests = Requests(settings.checkpoint_minutes)
         self.monitor = Monitor(workdir, self.steps, self.config.batch, settings.log_steps, settings.profile_steps)
         self.in_flight: collections.deque[Any] = collections.deque()
+        self.freed_memory = runtime.FreedMemory()
 
     def run(self) -> Fitted:
         plan, config = self.plan, self.config
@@ -101,8 +102,7 @@ class _Loop:
         saves = every(self.config.runtime.checkpoint_steps) or done == self.steps.stop
         first = done == self.steps.start + 1
         request = self._read_results(leave=0 if first else steps_ahead())
-        if first:
-            runtime.release_freed_memory()
+        self.freed_memory.release_surplus()
         if validates or refits or saves or request:
             request = max(request, self._read_results(leave=0))
         if refits:
