@@ -1,14 +1,32 @@
-"""What a label means: an age in years, or one of a few age groups."""
+"""What a label means, and the bins in which a model answers.
+
+A label is a range of years, `low` to `high` inclusive. An exact age is a range of no width.
+"""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float
+
+Ranges = Float[np.ndarray, "labels 2"]
 
 OLDEST = 122
 
 
+def range_name(low: float, high: float) -> str:
+    return f"{low:g}" if low == high else f"{low:g}-{high:g}"
+
+
+def group_ranges(groups: Sequence[str]) -> Ranges:
+    """An age group is named by its range, such as `25-32`."""
+    return np.array([(name.split("-")[0], name.split("-")[-1]) for name in groups], np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class AgeScale:
-    """Whole ages `first` to `last`. With `groups`, labels are indices into those names."""
+    """Whole ages `first` to `last`. With `groups`, a bin is one of those, and `first` and `last` are indices."""
 
     first: int = 0
     last: int = OLDEST
@@ -23,9 +41,14 @@ class AgeScale:
         return cls(stored["first"], stored["last"], tuple(stored["groups"]))
 
     @property
-    def names(self) -> tuple[str, ...]:
-        """A name for each bin of a head's distribution."""
-        return self.groups or tuple(str(age) for age in range(self.first, self.last + 1))
+    def bins(self) -> Float[np.ndarray, " bins"]:
+        return np.arange(self.first, self.last + 1, dtype=np.float32)
+
+    def targets(self, labels: Ranges) -> Ranges:
+        """Labels as a head is trained on them: cut to this scale, or as the index of their group."""
+        if self.groups:
+            return np.searchsorted(group_ranges(self.groups)[:, 1], labels).astype(np.float32)
+        return labels.clip(self.first, self.last)
 
     def __len__(self) -> int:
         return self.last - self.first + 1

@@ -7,6 +7,7 @@
 import dataclasses
 import functools
 import json
+import math
 import os
 import re
 import unicodedata
@@ -18,7 +19,7 @@ from etils import epath
 from jaxtyping import Float
 
 from faceage_jax import files
-from faceage_jax.ages import AgeScale
+from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 
@@ -28,13 +29,19 @@ FORMAT_VERSION = 1
 @dataclasses.dataclass(frozen=True, slots=True)
 class Row:
     path: str  # As the source names it, with forward slashes.
-    age: float  # Years, or the index of an age group.
+    age: float | None  # Years, or where a range starts. None is a photo without a label.
     subject: str = ""
     part: str = ""  # "train", "val" or "test" where the source gives a split.
     fold: int | None = None  # Where the source gives folds.
     groups: dict[str, str] = dataclasses.field(default_factory=dict)
     digest: str = ""  # Of the source file's bytes.
     face_found: bool = True
+    age_to: float | None = None  # Where a range ends, inclusive.
+
+    @property
+    def label(self) -> tuple[float, float]:
+        low = math.nan if self.age is None else self.age
+        return low, low if self.age_to is None else self.age_to
 
     @property
     def person(self) -> str:
@@ -59,6 +66,7 @@ class Description:
     alignment: Alignment = dataclasses.field(default_factory=Alignment)
     synthetic: bool = False
     preparation: str = ""  # A fingerprint of the code, detector and landmarks that cut the faces.
+    groups: tuple[str, ...] = ()  # Where every label is one of a few ranges that don't overlap: those, youngest first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +80,10 @@ class Dataset:
     @functools.cached_property
     def ages(self) -> Float[np.ndarray, " rows"]:
         return np.array([row.age for row in self.rows], np.float32)
+
+    @functools.cached_property
+    def labels(self) -> Ranges:
+        return np.array([row.label for row in self.rows], np.float32)
 
     def count_people(self, indices: Iterable[int]) -> int:
         return len({self.rows[index].person for index in indices})
@@ -109,9 +121,8 @@ def open_dataset(name: str, root: epath.Path) -> Dataset:
             "Run `faceage prepare` first, or point --data_dir or FACEAGE_DATA_DIR at the right folder."
         )
     stored = manifest["description"]
-    description = Description(
-        **stored | {"scale": AgeScale.from_json(stored["scale"]), "alignment": Alignment.from_json(stored["alignment"])}
-    )
+    parsed = {"scale": AgeScale.from_json(stored["scale"]), "alignment": Alignment.from_json(stored["alignment"])}
+    description = Description(**stored | parsed | {"groups": tuple(stored.get("groups", ()))})
     shards = folder / manifest["shards"]
     rows = [Row(**row) for row in files.read_json(shards / "index.json")]
     return Dataset(name, description, rows, shards, manifest["fingerprint"])
