@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data_prep.labels import parse_label
 from faceage_jax.data_prep.source import Photo, Problem, Source, files_under, wrong_folder
 from faceage_jax.data_prep.table import read_table
 
@@ -21,7 +21,7 @@ def read(folder: Path) -> Source:
     if labels is None or photos is None or not all((labels / name).exists() for name in _TABLES):
         raise wrong_folder(folder, _EXPECTED)
 
-    source = Source(Description("adience", "official", AgeScale.of_groups(GROUPS)))
+    source = Source(Description("adience", "official", groups=GROUPS))
     listed = set()
     for fold, table in enumerate(_TABLES):
         for line, cells, fault in read_table(labels / table, ("user_id", "original_image", "face_id", "age")):
@@ -37,6 +37,7 @@ def read(folder: Path) -> Source:
             else:
                 listed.add(name)
                 gender = cells.get("gender", "") if cells.get("gender") in ("f", "m") else "unknown"
-                row = Row(path, float(GROUPS.index(group)), cells["face_id"], fold=fold, groups={"gender": gender})
+                age, age_to = parse_label(group)
+                row = Row(path, age, cells["face_id"], fold=fold, groups={"gender": gender}, age_to=age_to)
                 source.photos.append(Photo(photos / name, row, where))
     return source

@@ -1,6 +1,5 @@
 """CACD: a folder of photos, and a MATLAB file whose celebrity ranks give the official split."""
 
-import unicodedata
 from pathlib import Path
 
 import scipy.io
@@ -8,7 +7,7 @@ import scipy.io
 from faceage_jax.data.dataset import Description, Row
 from faceage_jax.data_prep.source import Photo, Source, files_under, wrong_folder
 from faceage_jax.errors import UserError
-from faceage_jax.faces.listing import is_photo
+from faceage_jax.faces.listing import is_photo, name_key
 
 _METADATA = "celebrity2000_meta.mat"
 _EXPECTED = f"{_METADATA} and CACD2000/<age>_<Name>_<number>.jpg"
@@ -17,7 +16,7 @@ _EXPECTED = f"{_METADATA} and CACD2000/<age>_<Name>_<number>.jpg"
 def read(folder: Path) -> Source:
     found = files_under(folder, _EXPECTED)
     metadata = next((file for file in found if file.name == _METADATA), None)
-    by_name = {_key(file.name): file for file in found if is_photo(file)}
+    by_name = {name_key(file.name): file for file in found if is_photo(file)}
     if metadata is None or not by_name:
         raise wrong_folder(folder, _EXPECTED)
     try:
@@ -29,10 +28,6 @@ def read(folder: Path) -> Source:
     source = Source(Description("cacd", "official"))
     for name, age, identity, rank in zip(*columns, strict=True):
         part = "val" if rank <= 2 else "test" if rank <= 5 else "train"
-        file = by_name.get(_key(name)) or folder / name
+        file = by_name.get(name_key(name)) or folder / name
         source.photos.append(Photo(file, Row(file.name, float(age), str(identity), part)))
     return source
-
-
-def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart from their letters.

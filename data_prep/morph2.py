@@ -4,7 +4,8 @@ from pathlib import Path
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Description, Row
-from faceage_jax.data_prep.source import BadLabel, Photo, Problem, Source, files_under, parse_age, wrong_folder
+from faceage_jax.data_prep.labels import parse_age
+from faceage_jax.data_prep.source import BadLabel, Photo, Problem, Source, files_under, wrong_folder
 from faceage_jax.data_prep.table import read_table
 from faceage_jax.faces.listing import is_photo
 

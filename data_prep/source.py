@@ -1,14 +1,13 @@
 """What every reader returns."""
 
 import dataclasses
-import re
 from pathlib import Path
 
-from faceage_jax.ages import OLDEST
 from faceage_jax.data.dataset import Description, Row
 from faceage_jax.errors import UserError
 from faceage_jax.faces import listing
 from faceage_jax.faces.align import Landmarks
+from faceage_jax.faces.choose import Box
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -17,6 +16,7 @@ class Photo:
     row: Row
     where: str = ""  # Its place in the label file, such as "row 12".
     landmarks: Landmarks | None = None
+    box: Box | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Source:
     description: Description
     photos: list[Photo] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
-    centred: bool = True  # The labelled face is the most central one; otherwise it has to dominate.
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)  # The role that each was given.
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -42,20 +42,20 @@ class BadLabel(ValueError):
     """One row's label is unusable; the message is the reason."""
 
 
-def parse_age(text: str) -> float:
-    # float() alone would take "nan" and "1_0". No age has thousands, so a comma is a decimal mark.
-    if not re.fullmatch(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text):
-        raise BadLabel(f"age is not a number ({text!r})")
-    age = float(text.replace(",", "."))
-    if not 0 <= age <= OLDEST:
-        raise BadLabel(f"age is outside 0-{OLDEST} ({text})")
-    return age
+def printable(text: str) -> str:
+    """A name from the disk, with any bytes that are not UTF-8 spelt out."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def files_under(folder: Path, expected: str) -> list[Path]:
     if not folder.is_dir():
         raise wrong_folder(folder, expected)
-    return listing.files_under(folder)
+    try:
+        return listing.files_under(folder)
+    except OSError as error:  # Going on would quietly lose its photos.
+        raise UserError(
+            f"{error.filename} cannot be listed ({error.strerror}). Make it readable, or move it out of {folder}."
+        ) from error
 
 
 def wrong_folder(folder: Path, expected: str) -> UserError:

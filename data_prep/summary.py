@@ -2,13 +2,37 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
+
+import msgspec
 
 from faceage_jax import wording
-from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Row
 from faceage_jax.data.protocols import copy_groups
-from faceage_jax.data_prep.source import Problem
+from faceage_jax.data_prep.source import Problem, Source, printable
+
+
+class _Summary(TypedDict):
+    kept: int
+    dropped: dict[str, int]
+    left_out: list[tuple[str, str, str]]
+    no_face: list[str]
+    duplicate_groups: int
+    duplicate_files: int
+    duplicate_groups_disagreeing: int
+    people: int | None
+    ages: str
+    parts: dict[str, int]
+    columns: dict[str, str]
+    notes: list[str]
+
+
+def is_whole(stored: dict[str, Any]) -> bool:
+    try:
+        msgspec.convert(stored, _Summary)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def short_reason(problem: Problem) -> str:
@@ -19,9 +43,9 @@ def list_counts(counts: Mapping[str, int]) -> str:
     return "; ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def summarise(rows: list[Row], problems: list[Problem], scale: AgeScale, notes: list[str]) -> dict[str, Any]:
+def summarise(rows: list[Row], problems: list[Problem], source: Source) -> dict[str, Any]:
     copies = [group for group in copy_groups(rows) if len(group) > 1]
-    ages = [row.age for row in rows]
+    labels = [(row.age, row.age_to) for row in rows]
     parts = collections.Counter(row.part if row.fold is None else f"fold {row.fold}" for row in rows)
     return {
         "kept": len(rows),
@@ -30,12 +54,22 @@ def summarise(rows: list[Row], problems: list[Problem], scale: AgeScale, notes: 
         "no_face": [row.path for row in rows if not row.face_found],
         "duplicate_groups": len(copies),
         "duplicate_files": sum(map(len, copies)),
-        "duplicate_groups_disagreeing": sum(len({ages[index] for index in group}) > 1 for group in copies),
+        "duplicate_groups_disagreeing": sum(len({labels[index] for index in group}) > 1 for group in copies),
         "people": len({row.person for row in rows if row.subject}) or None,
-        "ages": ", ".join(scale.groups) or f"{min(ages):g} to {max(ages):g}, mean {sum(ages) / len(ages):.1f}",
+        "ages": ", ".join(source.description.groups) or _ages(rows),
         "parts": {part: parts[part] for part in sorted(parts) if part},
-        "notes": notes,
+        "columns": source.columns,
+        "notes": source.notes,
     }
+
+
+def _ages(rows: list[Row]) -> str:
+    if rows[0].age is None:
+        return "none: unlabelled"
+    lows, highs = zip(*(row.label for row in rows), strict=True)
+    ranges = sum(row.age_to is not None for row in rows)
+    detail = f"{ranges:,} of them as ranges" if ranges else f"mean {sum(lows) / len(lows):.1f}"
+    return f"{min(lows):g} to {max(highs):g}, {detail}"
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -48,6 +82,7 @@ def describe(summary: dict[str, Any]) -> str:
             "disagree on the age), never put on two sides of a split"
         )
     lines = [
+        *(("column", f"{name}: {role}") for name, role in summary["columns"].items()),
         ("kept", f"{summary['kept']:,}"),
         ("dropped", f"{sum(dropped.values()):,}" + (f" ({list_counts(dropped)})" if dropped else "")),
         (
@@ -60,4 +95,4 @@ def describe(summary: dict[str, Any]) -> str:
         ("split", list_counts(summary["parts"]) or "none given"),
         *(("note", note) for note in summary["notes"]),
     ]
-    return "\n".join(f"  {name:<14} {value}" for name, value in lines)
+    return printable("\n".join(f"  {name:<14} {value}" for name, value in lines))

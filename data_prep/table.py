@@ -1,17 +1,25 @@
 """Reading a table of labels as people and spreadsheets save it."""
 
 import csv
+import functools
 import io
 import itertools
+import operator
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import bs4
+import python_calamine
+
+from faceage_jax import wording
 from faceage_jax.errors import UserError
 
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # Rows; those above the header are a title.
+_PADDING = "\0\u200b\ufeff\u200e\u200f\u2060\u00a0 \t\r\n"
 
 
 class Line(NamedTuple):
@@ -20,55 +28,107 @@ class Line(NamedTuple):
     fault: str  # Why its cells cannot be matched to the columns, if they can't.
 
 
-def read_table(path: Path, required: tuple[str, ...]) -> Iterator[Line]:
+class _Candidate(NamedTuple):
+    """A row that may be the header."""
+
+    number: int
+    names: list[str]
+    rows: Callable[[], Iterable[list[str]]]  # Those below it.
+    sheet: str = ""
+
+
+def read_table(
+    path: Path,
+    required: tuple[str, ...],
+    serves_as: Callable[[str, str], bool] = operator.eq,
+    remedy: str = "Name the columns so.",
+) -> Iterator[Line]:
+    """The rows below the first one that has, for each of `required`, a name that `serves_as` it."""
     try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise UserError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+        candidates = list(_in_workbook(path) if path.suffix.lower() in _WORKBOOKS else _in_text(path))
     except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}). Name the table's file.") from error
+        raise UserError(f"{path} cannot be read ({error.strerror or error}). Name the table's file.") from error
 
-    number, separator, header = _find_header(path, lines, required)
-    if repeated := sorted({name for name in header if name and header.count(name) > 1}):
+    def found(candidate: _Candidate) -> int:
+        return sum(any(serves_as(name, wanted) for name in candidate.names) for wanted in required)
+
+    headers = [candidate for candidate in candidates if found(candidate) == len(required)]
+    if not headers:
+        nearest = max(candidates, key=lambda row: (found(row), len(row.names)), default=None)
+        seen = f"row {nearest.number} has {repr(nearest.names)[1:-1][:200]}" if nearest else "it is empty"
+        raise UserError(f"{path} has no header row with the columns {', '.join(required)}; {seen}. {remedy}")
+    if len(sheets := sorted({header.sheet for header in headers})) > 1:
+        raise UserError(
+            f"{path} has labels on the sheets {wording.some_of(sheets)}. Put them on one, or hide the rest."
+        )
+    return _lines(path, min(headers, key=lambda row: (row.number, -len(row.names))))
+
+
+def _lines(path: Path, header: _Candidate) -> Iterator[Line]:
+    names = header.names
+    if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise UserError(f"{path} has more than one column named {repeated[0]!r}. Rename or remove one.")
-    rows = []
-    try:
-        for raw in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
-            # A note may run over lines, but two stray quotes would swallow the rows between them.
-            if any("\n" in cell and cell.count(separator) >= len(header) - 1 for cell in raw):
-                raise csv.Error("a quoted cell holds whole rows")
-            number += 1
-            if any(cells := [cell.strip() for cell in raw]) and _names(cells) != header:
-                rows.append((number, cells))
-    except csv.Error as error:
-        raise UserError(f"{path} has a stray quote in row {number + 1} ({error}). Mend that row.") from error
-
+    rows = [
+        (number, cells)
+        for number, raw in enumerate(header.rows(), start=header.number + 1)
+        if any(cells := list(map(_trimmed, raw))) and _names(cells) != names
+    ]
     # A row of another length has a cell too many or too few somewhere, and nothing says where.
     usual = statistics.mode([len(cells) for _, cells in rows] or [0])
     for number, cells in rows:
-        named = {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
-        fits = len(cells) in (len(header), usual) and not any(cells[len(header) :])
+        named = {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+        fits = len(cells) in (len(names), usual) and not any(cells[len(names) :])
         yield Line(
-            f"row {number}", named, "" if fits else f"cells don't match the columns ({len(cells)} for {len(header)})"
+            f"row {number}", named, "" if fits else f"cells don't match the columns ({len(cells)} for {len(names)})"
         )
 
 
-def _find_header(path: Path, lines: io.StringIO, required: tuple[str, ...]) -> tuple[int, str, list[str]]:
-    """The header's row number, separator and names. `lines` is left just after it."""
-    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), start=1):
+def _in_text(path: Path) -> Iterator[_Candidate]:
+    text = bs4.UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    lines = io.StringIO(text, newline=None).readlines()
+    for number, line in enumerate(lines[:_HEADER_WITHIN], start=1):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
-            if set(required) <= set(_names(cells)):
-                return number, separator, _names(cells)
-    first = lines.getvalue().strip().partition("\n")[0][:100]
-    raise UserError(
-        f"{path} has no header row with the columns {', '.join(required)}; it starts with {first!r}. "
-        "Name the columns so, separated by commas, semicolons or tabs."
-    )
+            if names := _names(cells):
+                yield _Candidate(number, names, functools.partial(_split, path, lines, number, separator, len(names)))
+
+
+def _split(path: Path, lines: list[str], number: int, separator: str, width: int) -> Iterator[list[str]]:
+    try:
+        for cells in csv.reader(lines[number:], delimiter=separator, skipinitialspace=True, strict=True):
+            # A note may run over lines, but two stray quotes would swallow the rows between them.
+            if any("\n" in cell and cell.count(separator) >= width - 1 for cell in cells):
+                raise csv.Error("a quoted cell holds whole rows")
+            number += 1
+            yield cells
+    except csv.Error as error:
+        raise UserError(f"{path} has a stray quote in row {number + 1} ({error}). Mend that row.") from error
+
+
+def _in_workbook(path: Path) -> Iterator[_Candidate]:
+    try:
+        workbook = python_calamine.load_workbook(io.BytesIO(path.read_bytes()))
+        sheets = {
+            sheet.name: workbook.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for sheet in workbook.sheets_metadata
+            if sheet.visible == python_calamine.SheetVisibleEnum.Visible
+        }
+    except python_calamine.CalamineError as error:
+        raise UserError(f"{path} is not a readable workbook ({error}). Save it again, without a password.") from error
+    for sheet, values in sheets.items():
+        # A workbook keeps 15 digits, so a longer number shows as the rounded one that it is.
+        rows = [[f"{value:.15g}" if isinstance(value, float) else str(value) for value in row] for row in values]
+        for number, cells in enumerate(rows[:_HEADER_WITHIN], start=1):
+            if names := _names(cells):
+                yield _Candidate(number, names, functools.partial(itertools.islice, rows, number, None), sheet)
+
+
+def _trimmed(cell: str) -> str:
+    return cell.strip().strip(_PADDING)
 
 
 def _names(cells: list[str]) -> list[str]:
-    names = [cell.strip().casefold() for cell in cells]
+    names = [_trimmed(cell).casefold() for cell in cells]
     while names and not names[-1]:
         names.pop()
     return names

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from faceage_jax.errors import UserError
 
-KINDS = ("csv", "fgnet", "morph2", "adience", "cacd", "utkface")
+KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fairface", "agedb")
 _EXIT_PATIENCE_SECONDS = 20
 _MODEL = "a workdir, the model folder in it, or a Hugging Face repo id"
 _CONFIG = (
@@ -30,8 +30,16 @@ def build_parser() -> argparse.ArgumentParser:
 
     prepare = command("prepare", "Align a data set's faces and store them as shards.")
     prepare.add_argument("kind", choices=KINDS)
-    prepare.add_argument("source", help="the CSV file, or the data set's folder as it unpacks")
-    prepare.add_argument("--name", help="default: the kind, or the CSV's stem")
+    prepare.add_argument("source", help="a table (.csv, .xlsx), a folder of age folders, or a public set's folder")
+    prepare.add_argument("--name", help="default: the name of your table or folder, or a public set's kind")
+    prepare.add_argument(
+        "--columns",
+        metavar="ROLE=NAME,...",
+        action="append",
+        help="which column has which role: path, age, born, taken, subject, split, fold, x1, y1, x2, y2, width, "
+        "height. `subject=` says that none is the subject.",
+    )
+    prepare.add_argument("--unlabelled", action="store_true", help="the photos have no ages")
     prepare.add_argument("--align", choices=("auto", "none"), default="auto", help="none takes photos as they are")
     prepare.add_argument("--max_bad_percent", type=float, default=5, help="unusable rows to put up with (5)")
 

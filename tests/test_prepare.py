@@ -1,6 +1,11 @@
 import json
+import logging
+import os
 import shutil
+import subprocess
+import sys
 
+import cv2
 import numpy as np
 import pytest
 from etils import epath
@@ -8,6 +13,7 @@ from PIL import Image
 from support import save_face, snapshot, write_photo_table
 
 from faceage_jax.data import dataset, shards
+from faceage_jax.data_prep import prepare as library
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import read_photo
@@ -76,7 +82,157 @@ def test_an_unchanged_source_is_left_alone_and_a_changed_one_is_not(prepare, tmp
     save_face(tmp_path / "img/3.jpg", number=999)
     prepare(table)
     assert opened(tmp_path).fingerprint != first.fingerprint
-    assert not first.shards.exists()
+
+
+@pytest.mark.parametrize("reader", ["data set", "faces"])
+def test_shards_stay_while_anything_reads_them(prepare, tmp_path, reader):
+    table = write_photo_table(tmp_path)
+    prepare(table)
+    old = opened(tmp_path).shards
+    readers = [opened(tmp_path) if reader == "data set" else shards.FaceSource(old) for _ in range(2)]
+    save_face(tmp_path / "img/3.jpg", number=999)
+    while readers:
+        assert prepare(table)[0] == 0
+        assert shards.FaceSource(old)[35].shape == (256, 256, 3)
+        readers.pop()
+    prepare(table)
+    assert list(old.parent.glob("shards-*")) == [opened(tmp_path).shards]
+
+
+def cut(content):
+    return content[: len(content) // 2]
+
+
+def with_json(**changes):
+    return lambda content: json.dumps(json.loads(content) | changes).encode()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        *((name, cut) for name in ("dataset.json", "index.json", "dataset_info.json", "*array_record*")),
+        *((name, lambda _, text=text: text) for name in ("dataset.json", "index.json") for text in (b"[]", b"{}")),
+        *(("dataset.json", with_json(**{key: ".."})) for key in ("description", "shards", "summary", "format_version")),
+        ("index.json", lambda content: content.replace(b"5.0", b"6.0")),
+        ("index.json", None),
+    ],
+)
+def test_damage_is_named_and_prepare_mends_it(prepare, tmp_path, pattern, damage):
+    table = write_photo_table(tmp_path, people=2)
+    prepare(table)
+    fingerprint = opened(tmp_path).fingerprint
+    (file,) = (tmp_path / "data").rglob(pattern)
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    with pytest.raises(UserError, match=r"(?s)is damaged.*faceage prepare"):
+        shards.FaceSource(opened(tmp_path).shards)[5]
+    assert prepare(table)[0] == 0
+    assert shards.FaceSource(opened(tmp_path).shards)[5].any()
+    assert opened(tmp_path).fingerprint == fingerprint
+
+
+def test_another_programs_dataset_json_is_not_overwritten(prepare, tmp_path):
+    (tmp_path / "data/photos").mkdir(parents=True)
+    (tmp_path / "data/photos/dataset.json").write_text("[1]")
+    assert "not a file of faceage-jax" in prepare(write_photo_table(tmp_path, people=1))[2]
+
+
+def test_a_version_1_set_of_age_groups_opens_in_years_and_keeps_its_fingerprint(tmp_path):
+    for fold, group in enumerate(["(0, 2)", "(25, 32)", "(60, 100)", "(0, 2)", "(4, 6)"]):
+        save_face(tmp_path / f"aligned/u/landmark_aligned_face.{fold}.a.jpg", number=fold)
+        (tmp_path / f"fold_{fold}_data.txt").write_text(
+            f"user_id\toriginal_image\tface_id\tage\nu\ta.jpg\t{fold}\t{group}"
+        )
+
+    def prepared():
+        library.prepare("adience", tmp_path, align="none", data_dir=tmp_path / "data")
+        return opened(tmp_path, "adience")
+
+    new = prepared()
+    path, index = new.shards.parent / "dataset.json", new.shards / "index.json"
+    manifest, rows = json.loads(path.read_text()), json.loads(index.read_text())
+    groups = manifest["description"].pop("groups")
+    manifest["description"]["scale"] = {"first": 0, "last": 7, "groups": groups}
+    del manifest["description"]["public"], manifest["checksums"]
+    for row in rows:
+        row["age"] = float(groups.index(f"{row['age']:g}-{row.pop('age_to'):g}"))
+    path.write_text(json.dumps(manifest | {"format_version": 1, "fingerprint": "old", "source_fingerprint": "old"}))
+    index.write_text(json.dumps(rows))
+
+    old = opened(tmp_path, "adience")
+    assert (old.rows, old.description, old.fingerprint) == (new.rows, new.description, "old")
+    assert prepared().fingerprint == "old"
+    save_face(tmp_path / "aligned/u/landmark_aligned_face.0.a.jpg", number=9)
+    assert prepared().fingerprint != "old"
+
+
+def test_many_bad_rows_of_one_kind_take_a_few_lines(prepare, tmp_path):
+    table = write_photo_table(tmp_path, people=1)
+    append(table, *(f"gone{number}.jpg,3,x" for number in range(500)), "img/0.jpg,old,x")
+    _, _, err = prepare(table)
+    assert "missing file: 500" in err and "row 505" in err
+    assert len(err.splitlines()) == 8
+
+
+def test_a_stricter_limit_holds_for_an_unchanged_source(prepare, tmp_path):
+    table = write_photo_table(tmp_path)
+    (tmp_path / "img/7.jpg").write_text("broken")
+    assert [prepare(table, f"--max_bad_percent={limit}")[0] for limit in (5, 0, 5)] == [0, 2, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf_8(faceage, tmp_path):
+    name = os.fsdecode(b"Ren\xe9")
+    save_face(tmp_path / f"photos/30/{name}/{name}.jpg")
+    (tmp_path / f"photos/30/{name}/{name}2.jpg").touch()
+    flags = "--align=none", f"--data_dir={tmp_path}/data", "--columns=subject=folder2", "--max_bad_percent=50"
+    status, _, err = faceage("prepare", "folders", tmp_path / "photos", *flags)
+    assert (status, r"Ren\xe92.jpg" in err) == (0, True)
+    assert [(row.path, row.subject) for row in opened(tmp_path).rows] == [(f"30/{name}/{name}.jpg", r"Ren\xe9")]
+
+
+def test_columns_on_the_command_line(prepare, tmp_path):
+    table = write_photo_table(tmp_path, people=2)
+    table.write_text(table.read_text().replace("path,age,subject", 'Bild,"Alter, Jahre",who'))
+    _, out, _ = prepare(table, "--columns=path=bild,age=Alter, Jahre", "--columns=subject=who")
+    assert "alter, jahre: age" in out and "people         2" in out
+    assert "Give each role once" in prepare(table, "--columns=bild")[2]
+
+
+def test_the_function_is_quiet_and_leaves_the_process_as_it_was(tmp_path, capfd, monkeypatch, request):
+    table = write_photo_table(tmp_path, people=1)
+    logger = logging.getLogger("faceage_jax")
+    request.addfinalizer(lambda level=logger.level: logger.setLevel(level))
+    logger.setLevel(logging.NOTSET)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    threads = cv2.getNumThreads()
+    done = library.prepare("csv", table, data_dir=tmp_path / "data", align="none", unlabelled=True)
+    assert (done.name, str(done.folder), done.summary["kept"]) == ("photos", f"{tmp_path}/data/photos", 3)
+    assert (cv2.getNumThreads(), logging.root.handlers, *capfd.readouterr()) == (threads, [], "", "")
+    assert np.isnan(opened(tmp_path).labels).all() and not opened(tmp_path).description.public
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"kind": "table"},
+        {"source": None},
+        {"align": "yes"},
+        {"max_bad_percent": float("nan")},
+        {"max_bad_percent": "5"},
+        {"columns": "path=file"},
+        {"columns": {"who": "name"}},
+        {"kind": "fgnet", "unlabelled": True},
+        {"name": "demo"},
+    ],
+)
+def test_the_function_checks_its_arguments(tmp_path, wrong):
+    with pytest.raises(UserError):
+        library.prepare(**{"kind": "csv", "source": write_photo_table(tmp_path, people=1), "align": "none"} | wrong)
+
+
+def test_help_imports_no_numpy():
+    code = "import sys; from faceage_jax import cli; cli.build_parser(); sys.exit('numpy' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code]) == 0
 
 
 def test_an_interrupted_prepare_leaves_what_was_there(prepare, tmp_path, monkeypatch):
@@ -115,13 +271,42 @@ def test_shards_of_a_newer_format_ask_for_an_upgrade(prepare, tmp_path):
         opened(tmp_path)
 
 
-def test_no_face_is_kept_and_two_equal_faces_are_not(prepare, tmp_path, real_data):
+def test_own_photos_need_one_clear_face(prepare, tmp_path, real_data):
     face = read_photo(real_data / "FGNET/images/001A22.JPG")
     Image.fromarray(face).save(tmp_path / "one.jpg")
     Image.fromarray(np.hstack([face, face])).save(tmp_path / "two.jpg")
     Image.new("RGB", (300, 200), "blue").save(tmp_path / "none.jpg")
     (tmp_path / "photos.csv").write_text("path,age\none.jpg,22\ntwo.jpg,22\nnone.jpg,22\n")
-    _, out, err = prepare(tmp_path / "photos.csv", "--align=auto", "--max_bad_percent=50")
-    assert "row 3: two.jpg: ambiguous" in err
-    assert "no face found  1" in out
-    assert {row.path: row.face_found for row in opened(tmp_path).rows} == {"one.jpg": True, "none.jpg": False}
+    _, _, err = prepare(tmp_path / "photos.csv", "--align=auto", "--max_bad_percent=70")
+    assert "row 3: two.jpg: ambiguous" in err and "row 4: none.jpg: no face found" in err
+    assert [row.path for row in opened(tmp_path).rows] == ["one.jpg"]
+    assert prepare(tmp_path / "photos.csv", "--align=auto")[0] == 2
+
+
+def test_a_public_set_keeps_a_picture_without_a_face(tmp_path, real_data):
+    Image.new("RGB", (300, 200), "blue").save(tmp_path / "0_Ann_30_f.jpg")
+    library.prepare("agedb", tmp_path, data_dir=tmp_path / "data")
+    assert [row.face_found for row in opened(tmp_path, "agedb").rows] == [False]
+
+
+@pytest.mark.parametrize("align", ["auto", "none"])
+def test_the_box_picks_the_face(prepare, tmp_path, real_data, align):
+    photo = Image.new("RGB", (1000, 500), "grey")
+    photo.paste(Image.open(real_data / "FGNET/images/001A22.JPG").convert("L").resize((400, 500)), (0, 0))
+    photo.paste(Image.open(real_data / "FGNET/images/001A02.JPG").convert("RGB").resize((120, 150)), (410, 200))
+    photo.save(tmp_path / "both.png")
+    boxes = {22: (0, 0, 400, 500), 2: (410, 200, 530, 350), 50: (540, 100, 900, 400), 60: (2000, 0, 2100, 100)}
+    lines = [f"both.png,{age},{','.join(map(str, box))}" for age, box in boxes.items()]
+    (tmp_path / "photos.csv").write_text("\n".join(["path,age,x1,y1,x2,y2", *lines]))
+    _, out, err = prepare(tmp_path / "photos.csv", f"--align={align}", "--max_bad_percent=50")
+    assert ("row 4: both.png: no face found in the box" in err) == (align == "auto")
+    assert "row 5: both.png: box does not fit" in err and "duplicates     0" in out
+
+    data = opened(tmp_path)
+    faces = {row.age: shards.FaceSource(data.shards)[index] for index, row in enumerate(data.rows)}
+    for age in (22, 2):
+        photo.crop(boxes[age]).save(tmp_path / "alone.png")
+        (tmp_path / "alone.csv").write_text("path,age\nalone.png,1")
+        prepare(tmp_path / "alone.csv", f"--align={align}")
+        alone = shards.FaceSource(opened(tmp_path, "alone").shards)[0]
+        assert np.abs(faces[age].astype(int) - alone)[80:200, 80:180].mean() < 12

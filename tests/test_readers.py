@@ -7,8 +7,9 @@ import pytest
 import scipy.io
 from support import save_face
 
-from faceage_jax.commands.prepare import READERS
-from faceage_jax.data_prep import adience, cacd, fgnet, morph2, utkface
+from faceage_jax import cli
+from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, utkface
+from faceage_jax.data_prep.prepare import OWN_READERS, PUBLIC_READERS, prepare
 from faceage_jax.errors import UserError
 
 
@@ -20,13 +21,15 @@ from faceage_jax.errors import UserError
         ("adience", "fold_0_data.txt"),
         ("cacd", "celebrity2000_meta.mat"),
         ("utkface", ".jpg.chip.jpg"),
+        ("fairface", "fairface_label_train.csv"),
+        ("agedb", "_35_f.jpg"),
     ],
 )
 def test_the_wrong_folder_names_what_was_expected(tmp_path, kind, expected):
     save_face(tmp_path / "holiday.jpg")
     for folder in (tmp_path, tmp_path / "missing"):
         with pytest.raises(UserError, match=expected):
-            READERS[kind](folder)
+            PUBLIC_READERS[kind](folder)
 
 
 def test_fgnet(real_data):
@@ -43,7 +46,7 @@ def test_adience(real_data, tmp_path, release):
     first = save_face(tmp_path / "aligned/30601258@N03/landmark_aligned_face.2.10424815813_e94629b1ec_o.jpg")
     photos = adience.read(tmp_path).photos
     assert len({photo.file for photo in photos}) == len(photos)
-    assert [adience.GROUPS[int(photo.row.age)] for photo in photos if photo.file == first] == ["25-32"]
+    assert [photo.row.label for photo in photos if photo.file == first] == [(25, 32)]
     if not release:
         counts = collections.Counter(photo.row.fold for photo in photos)
         assert [counts[fold] for fold in range(5)] == [4377, 3092, 3285, 2963, 3676]
@@ -92,7 +95,68 @@ def test_utkface_does_not_guess_a_missing_field(tmp_path):
     assert [problem.path for problem in source.problems] == ["cover.jpg"]
 
 
-def test_the_utkface_sample_is_accounted_for(real_data, faceage, tmp_path):
-    _, out, _ = faceage("prepare", "utkface", real_data / "UTKFace", "--align=none", f"--data_dir={tmp_path}")
-    for fact in ("kept           10,377", "161 groups", "89 of the groups", "8 malformed names", "3 of them"):
-        assert fact in out
+def test_all_of_utkface_is_accounted_for(real_data):
+    source = utkface.read(real_data / "UTKFace")
+    assert (len(source.photos), source.problems) == (23_708, [])
+    assert source.notes == ["8 malformed names kept for the age, 3 of them with gender or race unknown"]
+
+
+def test_the_command_offers_every_kind():
+    assert (*OWN_READERS, *PUBLIC_READERS) == cli.KINDS
+
+
+def test_fairface(real_data, tmp_path):
+    header, *lines = (real_data / "labels/fairface_label_train.csv").read_text().splitlines()
+    (tmp_path / "fairface_label_train.csv").write_text("\n".join([header, *lines]))
+    for number, line in enumerate(lines):
+        save_face(tmp_path / "fairface-img-margin025-trainval" / line.partition(",")[0], number=number)
+    assert fairface.read(tmp_path).description.protocol == "holdout"
+
+    (tmp_path / "fairface_label_val.csv").write_text(f"{header}\nval/1.jpg,more than 70,Male,Black,True")
+    save_face(tmp_path / "fairface-img-margin025-trainval/val/1.jpg", number=999)
+    source = fairface.read(tmp_path)
+    assert (source.description.protocol, len(source.description.groups)) == ("official", 9)
+    assert (source.photos[0].row.label, source.photos[-1].row.label) == ((50, 59), (70, 122))
+    summary = prepare("fairface", tmp_path, align="none", data_dir=tmp_path / "data").summary
+    assert summary["parts"] == {"test": 1, "train": len(lines)}
+
+
+def test_agedb(real_data, tmp_path):
+    for name in (real_data / "labels/agedb_names.txt").read_text().splitlines():
+        (tmp_path / name).touch()
+    source = agedb.read(tmp_path)
+    assert (len(source.photos), len({photo.row.person for photo in source.photos})) == (16_488, 567)
+    row = next(photo.row for photo in source.photos if photo.file.name.startswith("4509_"))
+    assert (row.subject, row.age, row.groups) == ("CarlosSantana", 48, {"gender": "m"})
+
+
+def in_folders(root, *paths, **options):
+    for path in paths:
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).touch()
+    return folders.read(root, **options)
+
+
+def test_a_folder_for_each_age_or_range(tmp_path):
+    paths = ["007/a.jpg", "25_34/a.jpg", "age_65+/a.jpg", "under_13/a.jpg", "misc/a.jpg", "a.jpg", "lost+found/a.jpg"]
+    source = in_folders(tmp_path, *paths)
+    assert [photo.row.label for photo in source.photos] == [(7, 7), (25, 34), (65, 122), (0, 12)]
+    assert [problem.path for problem in source.problems] == ["a.jpg", "misc/a.jpg"]
+    assert [photo.row.age for photo in folders.read(tmp_path, unlabelled=True).photos] == [None] * 6
+
+
+def test_further_levels_of_folders_are_a_split_or_asked_about(tmp_path):
+    with pytest.raises(UserError, match=r"such as 'bo'.*--columns='subject=folder3'"):
+        in_folders(tmp_path, "train/20/ann/a.jpg", "train/30/ann/a.jpg", "test/20/bo/a.jpg")
+    rows = [photo.row for photo in folders.read(tmp_path, {"subject": "folder3"}).photos]
+    assert [(r.part, r.age, r.subject) for r in rows] == [
+        ("test", 20, "bo"),
+        ("train", 20, "ann"),
+        ("train", 30, "ann"),
+    ]
+
+
+@pytest.mark.parametrize(("path", "message"), [("001/25/a.jpg", "could each be the age"), ("a.jpg", "--unlabelled")])
+def test_folders_that_give_no_clear_age(tmp_path, path, message):
+    with pytest.raises(UserError, match=message):
+        in_folders(tmp_path, path)

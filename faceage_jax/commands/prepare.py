@@ -1,30 +1,35 @@
 """`faceage prepare`."""
 
 import argparse
-from pathlib import Path
+import re
 
-from faceage_jax.data import dataset, demo
-from faceage_jax.data_prep import adience, cacd, csv_file, fgnet, morph2, summary, utkface
+from faceage_jax.data_prep import summary
 from faceage_jax.data_prep.prepare import prepare
 from faceage_jax.errors import UserError
-from faceage_jax.faces.align import Alignment
-
-READERS = {
-    "csv": csv_file.read,
-    "fgnet": fgnet.read,
-    "morph2": morph2.read,
-    "adience": adience.read,
-    "cacd": cacd.read,
-    "utkface": utkface.read,
-}
 
 
 def run(args: argparse.Namespace) -> int:
-    source = Path(args.source).expanduser()
-    name = args.name or (source.stem if args.kind == "csv" else args.kind)
-    if name == demo.NAME:
-        raise UserError("The name demo is taken by the drawn faces. Choose another with --name.")
-    folder = dataset.folder_of(name, dataset.data_root(args.data_dir))
-    counts = prepare(READERS[args.kind](source), folder, Alignment(args.align), args.detector, args.max_bad_percent)
-    print(f"Prepared {name} in {folder}\n{summary.describe(counts)}")
+    prepared = prepare(
+        args.kind,
+        args.source,
+        name=args.name,
+        data_dir=args.data_dir,
+        align=args.align,
+        detector=args.detector,
+        max_bad_percent=args.max_bad_percent,
+        columns=_parse_columns(args.columns or []),
+        unlabelled=args.unlabelled,
+    )
+    print(f"Prepared {prepared.name} in {prepared.folder}\n{summary.describe(prepared.summary)}")
     return 0
+
+
+def _parse_columns(flags: list[str]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    # A comma that no role follows is part of a column's name.
+    for pair in (pair for flag in flags for pair in re.split(r",(?=\s*\w+\s*=)", flag)):
+        role, equals, name = (text.strip() for text in pair.partition("="))
+        if not equals or role in columns:
+            raise UserError(f"--columns has {pair!r}. Give each role once, as in --columns=path=filename,subject=who.")
+        columns[role] = name
+    return columns

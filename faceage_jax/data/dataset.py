@@ -4,26 +4,36 @@
 <data_dir>/<name>/shards-<id>/     index.json, and the faces as a TFDS data set
 """
 
+import contextlib
 import dataclasses
+import fcntl
 import functools
 import json
+import logging
 import math
 import os
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, TypedDict
 
+import msgspec
 import numpy as np
 from etils import epath
 from jaxtyping import Float
 
 from faceage_jax import files
-from faceage_jax.ages import AgeScale, Ranges
+from faceage_jax.ages import AgeScale, Ranges, group_ranges
+from faceage_jax.data.subjects import subject_key
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_MANIFEST, _INDEX = "dataset.json", "index.json"
+_SHARDS = "^shards-[0-9a-f]{16}$"
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,7 +44,7 @@ class Row:
     part: str = ""  # "train", "val" or "test" where the source gives a split.
     fold: int | None = None  # Where the source gives folds.
     groups: dict[str, str] = dataclasses.field(default_factory=dict)
-    digest: str = ""  # Of the source file's bytes.
+    digest: str = ""  # Of the source file's bytes, and of the face's box where the source gives one.
     face_found: bool = True
     age_to: float | None = None  # Where a range ends, inclusive.
 
@@ -49,24 +59,43 @@ class Row:
         return subject_key(self.subject) if self.subject else self.digest
 
 
-def subject_key(subject: str) -> str:
-    """One key for the ways a spreadsheet spells one person: `Ann` and `ann`, `007`, `7` and `7.0`."""
-    key = " ".join(unicodedata.normalize("NFKC", subject).casefold().split())
-    number = re.fullmatch(r"0*([0-9]+)(\.0)?", key)
-    return number[1] if number else key
-
-
 @dataclasses.dataclass(frozen=True)
 class Description:
     """What holds for a whole data set."""
 
     kind: str
     protocol: str  # The one it is usually scored under.
-    scale: AgeScale = dataclasses.field(default_factory=AgeScale)
+    scale: AgeScale = dataclasses.field(default_factory=AgeScale)  # Always in years.
     alignment: Alignment = dataclasses.field(default_factory=Alignment)
     synthetic: bool = False
     preparation: str = ""  # A fingerprint of the code, detector and landmarks that cut the faces.
     groups: tuple[str, ...] = ()  # Where every label is one of a few ranges that don't overlap: those, youngest first.
+    public: bool = True  # A published set or the demo, and not a user's own photos.
+
+
+class Manifest(TypedDict):
+    description: Description
+    fingerprint: str
+    source_fingerprint: str
+    shards: Annotated[str, msgspec.Meta(pattern=_SHARDS)]
+    summary: dict[str, Any]
+    checksums: dict[str, int]  # CRC-32 of each file of the shards.
+
+
+class Damaged(UserError):
+    def __init__(self, path: epath.Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged ({cause}). Run the same `faceage prepare` again, which rebuilds it.")
+
+
+class Hold:
+    """While this object lives, `prepare` leaves these shards in place. Any number of readers can have one."""
+
+    def __init__(self, shards: epath.Path) -> None:
+        if not files.is_bucket(shards):
+            with contextlib.suppress(OSError):  # Reading reports a missing index, and needs no locks to work.
+                index = os.open(shards / _INDEX, os.O_RDONLY)
+                weakref.finalize(self, os.close, index)
+                fcntl.flock(index, fcntl.LOCK_SH)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +105,7 @@ class Dataset:
     rows: Sequence[Row]  # Row i labels face i of the shards.
     shards: epath.Path
     fingerprint: str  # Of photos, labels and alignment; not of names or paths.
+    hold: Hold | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @functools.cached_property
     def ages(self) -> Float[np.ndarray, " rows"]:
@@ -89,7 +119,7 @@ class Dataset:
         return len({self.rows[index].person for index in indices})
 
 
-def data_root(named: str | None = None) -> epath.Path:
+def data_root(named: str | os.PathLike[str] | None = None) -> epath.Path:
     return epath.Path(os.path.expanduser(named or os.environ.get("FACEAGE_DATA_DIR") or "~/faceage_data"))
 
 
@@ -102,30 +132,83 @@ def folder_of(name: str, root: epath.Path) -> epath.Path:
     return root / name
 
 
-def read_manifest(folder: epath.Path) -> dict[str, Any] | None:
-    path = folder / "dataset.json"
-    if not path.exists():
-        return None
-    manifest = files.read_json(path)
-    files.check_format(manifest, FORMAT_VERSION, path)
-    return manifest if (folder / manifest["shards"] / "index.json").exists() else None
-
-
 def open_dataset(name: str, root: epath.Path) -> Dataset:
     folder = folder_of(name, root)
-    manifest = read_manifest(folder)
-    if manifest is None:
-        prepared = {path.parent.name for path in root.glob("*/dataset.json")} - {name} | {"demo"}
+    if not (folder / _MANIFEST).exists():
+        prepared = {path.parent.name for path in root.glob(f"*/{_MANIFEST}")} | {"demo"}
         raise UserError(
             f"No data set named {name!r} is prepared in {root} (there: {', '.join(sorted(prepared))}). "
             "Run `faceage prepare` first, or point --data_dir or FACEAGE_DATA_DIR at the right folder."
         )
-    stored = manifest["description"]
-    parsed = {"scale": AgeScale.from_json(stored["scale"]), "alignment": Alignment.from_json(stored["alignment"])}
-    description = Description(**stored | parsed | {"groups": tuple(stored.get("groups", ()))})
-    shards = folder / manifest["shards"]
-    rows = [Row(**row) for row in files.read_json(shards / "index.json")]
-    return Dataset(name, description, rows, shards, manifest["fingerprint"])
+    manifest, rows, hold = _load(folder)
+    return Dataset(name, manifest["description"], rows, folder / manifest["shards"], manifest["fingerprint"], hold)
+
+
+def read_manifest(folder: epath.Path) -> Mapping[str, Any] | None:
+    """The manifest, if `folder` has a data set and none of its files is damaged."""
+    try:
+        manifest, _, _hold = _load(folder)
+        for name in manifest["checksums"]:
+            _read_checked(folder, manifest, name)
+    except Damaged:
+        return None
+    return manifest
+
+
+def _load(folder: epath.Path) -> tuple[Manifest, list[Row], Hold]:
+    path = folder / _MANIFEST
+    with _as_damage(path):
+        content = path.read_bytes()
+        stored = json.loads(content)
+        version = msgspec.convert(stored["format_version"], int)
+        files.check_format(stored, FORMAT_VERSION, path)
+        stored, migrate_row = _from_version_1(stored) if version == 1 else (stored, None)
+        manifest = msgspec.convert(stored, Manifest)
+        group_ranges(manifest["description"].groups)
+    hold = Hold(folder / manifest["shards"])
+    if path.read_bytes() != content:  # Replaced before the hold was taken.
+        return _load(folder)
+    with _as_damage(folder / manifest["shards"] / _INDEX):
+        index = json.loads(_read_checked(folder, manifest, _INDEX))
+        rows = msgspec.convert(index, Annotated[list[Row], msgspec.Meta(min_length=1)])
+        return manifest, list(map(migrate_row, rows)) if migrate_row else rows, hold
+
+
+def _from_version_1(manifest: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Row], Row]]:
+    """Today's manifest, and what turns a row into today's. Version 1 labelled an age group by its index."""
+    description = manifest["description"]
+    groups = description["scale"]["groups"]
+    description = description | {"groups": groups, "public": description["kind"] != "csv"}
+    if groups:
+        del description["scale"]
+    ranges = dict(enumerate(group_ranges(groups).tolist()))
+
+    def in_years(row: Row) -> Row:
+        if not groups:
+            return row
+        low, high = ranges[int(row.label[0])]
+        return dataclasses.replace(row, age=low, age_to=high)
+
+    return manifest | {"description": description, "checksums": {}}, in_years
+
+
+def _read_checked(folder: epath.Path, manifest: Manifest, name: str) -> bytes:
+    path = folder / manifest["shards"] / name
+    with _as_damage(path):
+        content = path.read_bytes()
+    if name in manifest["checksums"] and zlib.crc32(content) != manifest["checksums"][name]:
+        raise Damaged(path, "it has changed since it was written")
+    return content
+
+
+@contextlib.contextmanager
+def _as_damage(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Damaged(path, "it is missing") from error
+    except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
+        raise Damaged(path, f"{type(error).__name__}: {error}") from error
 
 
 def publish(
@@ -133,38 +216,80 @@ def publish(
     description: Description,
     source_fingerprint: str,
     write: Callable[[epath.Path], tuple[list[Row], dict[str, Any]]],
-) -> dict[str, Any]:
+) -> Manifest:
     """Has `write` fill new shards and return their rows and a summary, then makes them the data set.
 
     The caller holds the folder's lock. Until the last step the old data set, if any, stays whole.
     """
-    replaced = (read_manifest(folder) or {}).get("shards")
+    path = folder / _MANIFEST
+    if path.exists() and not any(folder.glob("shards-*")) and b"format_version" not in path.read_bytes():
+        raise UserError(f"{path} is not a file of faceage-jax. Remove it, or choose another --name or --data_dir.")
     shards = folder / f"shards-{os.urandom(8).hex()}"
     try:
         shards.mkdir(parents=True)
         rows, summary = write(shards)
-        with (shards / "index.json").open("w") as index:
-            json.dump(rows, index, default=dataclasses.asdict)
-        settings = dataclasses.asdict(description)
-        labels = fingerprint_rows(rows, lambda row: dataclasses.replace(row, path="", subject=row.person))
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "description": settings,
-            "fingerprint": files.fingerprint([settings, labels]),
-            "source_fingerprint": source_fingerprint,
-            "shards": shards.name,
-            "summary": summary,
-        }
-        files.write_json(folder / "dataset.json", manifest)
-        return manifest
-    finally:
-        current = (read_manifest(folder) or {}).get("shards")
-        for old in folder.glob("shards-*"):
-            # Without a lock, as in a bucket, other shards may be another job's work in progress.
-            ours = old.name in (shards.name, replaced) or not files.is_bucket(folder)
-            if ours and old.name != current and re.fullmatch(r"shards-[0-9a-f]{16}", old.name):
-                old.rmtree()
+        with (shards / _INDEX).open("w") as index:
+            json.dump(rows, index, default=msgspec.to_builtins)
+        manifest = Manifest(
+            description=description,
+            fingerprint=_inherited(folder, _fingerprint(description, rows)),
+            source_fingerprint=source_fingerprint,
+            shards=shards.name,
+            summary=summary,
+            checksums=dict(_checksums(shards)),
+        )
+        files.write_json(path, {"format_version": FORMAT_VERSION, **msgspec.to_builtins(manifest)})
+    except BaseException:
+        if shards.exists() and not (path.exists() and shards.name.encode() in path.read_bytes()):
+            shards.rmtree()
+        raise
+    remove_unused_shards(folder, shards.name)
+    return manifest
 
 
-def fingerprint_rows(rows: Iterable[Row], view: Callable[[Row], Row] = lambda row: row) -> str:
-    return files.fingerprint([files.fingerprint(dataclasses.astuple(view(row))) for row in rows])
+def remove_unused_shards(folder: epath.Path, current: str) -> None:
+    """The caller holds the folder's lock."""
+    for old in folder.glob("shards-*"):
+        if old.name == current or not re.match(_SHARDS, old.name):
+            continue
+        if files.is_bucket(folder):
+            log.info("A bucket can't tell whether a job still uses %s. Remove it once none does.", old)
+            continue
+        try:
+            with open(old / _INDEX, "ab") as index:  # For writing, or NFS grants no exclusive lock.
+                fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(old / _INDEX)
+            old.rmtree()
+        except OSError:
+            log.info("A run may still read %s, so it stays until a later `prepare`.", old)
+
+
+def _checksums(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, int]]:
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            yield from _checksums(path, f"{prefix}{path.name}/")
+        else:
+            yield prefix + path.name, zlib.crc32(path.read_bytes())
+
+
+def _inherited(folder: epath.Path, fingerprint: str) -> str:
+    """The same content keeps the fingerprint that it has, whichever release gave it, so that its runs resume."""
+    with contextlib.suppress(Damaged):
+        manifest, rows, _ = _load(folder)
+        if _fingerprint(manifest["description"], rows) == fingerprint:
+            return manifest["fingerprint"]
+    return fingerprint
+
+
+def _fingerprint(description: Description, rows: Iterable[Row]) -> str:
+    """Exact ages hash as in version 1, so a set that is rebuilt from nothing still resumes its runs."""
+    settings = dataclasses.asdict(description)
+    del settings["groups"], settings["public"]  # They follow from the kind and the labels.
+    labels = [
+        files.fingerprint(
+            ["", row.age, row.person, row.part, row.fold, row.groups, row.digest, row.face_found]
+            + ([] if row.age_to is None else [row.age_to])
+        )
+        for row in rows
+    ]
+    return files.fingerprint([settings, files.fingerprint(labels)])

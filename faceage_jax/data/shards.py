@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
 
-from faceage_jax.errors import UserError
+from faceage_jax.data.dataset import Damaged, Hold
 from faceage_jax.faces.decode import Rgb
 
 FACES_PER_SHARD = 1024  # TFDS holds a whole shard in memory while it writes it.
@@ -46,11 +47,24 @@ class AlignedFaces(tfds.core.dataset_builder.ShardBasedBuilder, skip_registratio
 
 
 def write_shards(folder: epath.Path, jpegs: Iterable[bytes], at_most: int) -> None:
-    tfds.disable_progress_bar()
-    # One more than can come, so that `jpegs` always runs to its end.
-    builder = AlignedFaces(folder, jpegs, at_most + 1)
-    with contextlib.redirect_stdout(io.StringIO()):  # TFDS announces itself on standard output.
+    with _quiet_tfds():
+        # One more than can come, so that `jpegs` always runs to its end.
+        builder = AlignedFaces(folder, jpegs, at_most + 1)
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+
+
+@contextlib.contextmanager
+def _quiet_tfds() -> Iterator[None]:
+    """TFDS draws bars, announces itself on standard output, and sets up logging if the program has not."""
+    with contextlib.ExitStack() as undo:
+        if tfds.core.utils.tqdm_utils._active:
+            tfds.disable_progress_bar()
+            undo.callback(tfds.enable_progress_bar)
+        if not logging.root.handlers and logging.lastResort:
+            logging.root.addHandler(logging.lastResort)
+            undo.callback(logging.root.removeHandler, logging.lastResort)
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        yield
 
 
 class FaceSource:
@@ -58,13 +72,14 @@ class FaceSource:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
+        self._hold = Hold(folder)
         self._records = _open(folder)
 
     def __getitem__(self, index: int) -> Rgb:
         try:
             jpeg = self._records[int(index)]["jpeg"]
         except (RuntimeError, OSError, IndexError) as error:
-            raise _damaged(self._folder, error) from error
+            raise Damaged(self._folder, error) from error
         face = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB)
         assert face is not None  # ArrayRecord has checked the record's hash.
         return face
@@ -76,9 +91,5 @@ def _open(folder: epath.Path) -> Any:
         # By folder, never by name: a lookup by name can go to Google Cloud Storage.
         builder = tfds.builder_from_directory(folder / AlignedFaces.name / str(AlignedFaces.VERSION))
         return builder.as_data_source("faces")
-    except (RuntimeError, OSError) as error:
-        raise _damaged(folder, error) from error
-
-
-def _damaged(folder: epath.Path, error: Exception) -> UserError:
-    return UserError(f"The shards in {folder} cannot be read ({error}). Remove them and prepare again.")
+    except Exception as error:  # TFDS passes on whatever its JSON and protobuf parsers raise.
+        raise Damaged(folder, error) from error

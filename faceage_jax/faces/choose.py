@@ -1,9 +1,14 @@
 """Which of a photo's faces its one label belongs to."""
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.faces.detect import Detection
+from faceage_jax.faces.detect import Detection, Detector
+
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 DOMINANCE = 2.0
 
@@ -14,7 +19,37 @@ def most_central(faces: list[Detection], photo: Rgb) -> Detection:
     return min(faces, key=lambda face: float(np.linalg.norm(face.landmarks.mean(0) - centre)))
 
 
-def clearly_dominant(faces: list[Detection]) -> Detection | None:
-    """The face with at least twice the area of any other, if there is one."""
-    largest, *others = sorted(faces, key=lambda face: -face.area)
-    return largest if not others or largest.area >= DOMINANCE * others[0].area else None
+def clearly_dominant(
+    faces: list[Detection], size: Callable[[Detection], float] = lambda face: face.area
+) -> Detection | None:
+    """The face with at least twice the size of any other, if there is one."""
+    largest, *others = sorted(faces, key=size, reverse=True)
+    return largest if not others or size(largest) >= DOMINANCE * size(others[0]) else None
+
+
+def faces_in_box(detector: Detector, photo: Rgb, box: Box) -> list[Detection]:
+    """The faces whose middle is in `box`. Only its surroundings are searched, so a small face is found as well."""
+    start, end = np.array(box[:2]), np.array(box[2:])
+    margin = (end - start).max() / 2
+    corner = (start - margin).clip(0).astype(int)
+    right, bottom = np.ceil(end + margin).astype(int)
+    for search in (detector.main_faces, detector.all_faces):
+        faces = [_shifted(face, *corner) for face in search(photo[corner[1] : bottom, corner[0] : right])]
+        middles = [face.landmarks.mean(0) for face in faces]
+        if inside := [face for face, at in zip(faces, middles, strict=True) if ((start <= at) & (at <= end)).all()]:
+            return inside
+    return []
+
+
+def _shifted(face: Detection, right: float, down: float) -> Detection:
+    x, y, width, height = face.box
+    return dataclasses.replace(
+        face, box=(x + right, y + down, width, height), landmarks=face.landmarks + np.array([right, down])
+    )
+
+
+def fit(face: Detection, box: Box) -> float:
+    """Intersection over union."""
+    (x, y, width, height), (x1, y1, x2, y2) = face.box, box
+    shared = max(0, min(x + width, x2) - max(x, x1)) * max(0, min(y + height, y2) - max(y, y1))
+    return shared / (face.area + (x2 - x1) * (y2 - y1) - shared)

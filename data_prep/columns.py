@@ -1,0 +1,160 @@
+"""Which column of a user's table has which role."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from faceage_jax import wording
+from faceage_jax.data.subjects import names_nobody, subject_key
+from faceage_jax.errors import UserError
+
+Roles = dict[str, str]  # The column of each role. Where a user gives them, "" says that none has it.
+
+PARTS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+CORNERS, SIZED = ("x1", "y1", "x2", "y2"), ("x1", "y1", "width", "height")
+
+_PHOTO = "(file|image|img|photo|picture)"
+_BOX = "(face)?(b?box)?"
+# Names without their case, spaces and punctuation.
+_USUAL_NAMES = {
+    "path": f"(rel|relative|full)?{_PHOTO}?(file)?path|{_PHOTO}(file)?(name)?",
+    "age": "(real|true|actual)?age(in)?(y|yrs?|years?)?|age(group|range|band|bracket)|years",
+    "born": "born|dob|birth(date|day)?|dateofbirth",
+    "taken": f"taken(on|at)?|captured(on|at)?|({_PHOTO}|capture)?date(taken|ofcapture|ofphoto)?|datetimeoriginal",
+    "subject": "(subject|subj|person|identity|individual|participant|patient)(id|name|no|nr|number|code)?",
+    "split": "(data)?(split|set|subset|partition)|fold",
+    "fold": "(cv|k)?fold(id|no|number|index)?",
+    "x1": f"{_BOX}(x1?|xmin|minx|left)",
+    "y1": f"{_BOX}(y1?|ymin|miny|top)",
+    "x2": f"{_BOX}(x2|xmax|maxx|right)",
+    "y2": f"{_BOX}(y2|ymax|maxy|bottom)",
+    "width": f"{_BOX}(w|width)",
+    "height": f"{_BOX}(h|height)",
+}
+_UNKNOWN_BOX = "(face)?(b?box|boundingbox|rect)|facelocation|[xy]0"
+# Words in a column's name.
+_PERSON_WORDS = re.compile(
+    r"(id|uid|uuid|pid|sid|name|who|folder|user|customer|client|employee|member|student|child|actor|model|celeb\w*"
+    r"|subject|person|identity|participant|patient)(id|name)?"
+)
+_OTHER_WORDS = re.compile(
+    "gender|sex|race|ethnicity|skin|country|region|site|camera|device|source|pose|expression|emotion|glasses|lighting"
+    "|quality|score|yaw|pitch|roll|width|height|size|count|age|year|date|notes?|comments?"
+)
+_MEASURE = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?")
+_FEW_VALUES, _MANY_VALUES, _MOST_PHOTOS_EACH = 5, 20, 20
+
+
+def checked(columns: Mapping[str, str | None] | None) -> Roles:
+    if not isinstance(columns, Mapping | None) or not all(isinstance(n, str | None) for n in (columns or {}).values()):
+        raise UserError(f"columns is {columns!r}. Map roles to column names, as in {{'path': 'filename'}}.")
+    given = {role: (name or "").strip().casefold() for role, name in (columns or {}).items()}
+    if unknown := [role for role in given if role not in _USUAL_NAMES]:
+        raise UserError(f"There is no role {unknown[0]!r}. In --columns=ROLE=NAME, use {', '.join(_USUAL_NAMES)}.")
+    return given
+
+
+def could_be(name: str, role: str, given: Roles) -> bool:
+    if role in given:
+        return bool(name) and _plain(name) == _plain(given[role])
+    return bool(re.fullmatch(_USUAL_NAMES[role], _plain(name)))
+
+
+def assign(source: object, table: Mapping[str, Sequence[str]], given: Roles, unlabelled: bool) -> Roles:
+    """Gives the roles to the columns of `table`, and stops wherever a wrong guess would spoil a result."""
+    for role, wanted in given.items():
+        if wanted and not any(could_be(name, role, given) for name in table):
+            raise UserError(f"{source} has no column {wanted!r} for {role}. It has {wording.some_of(list(table), 20)}.")
+    spoken_for = {_plain(name) for name in given.values()}
+
+    def column(role: str) -> str:
+        names = [name for name in table if could_be(name, role, given)]
+        if role not in given:
+            names = [name for name in names if _plain(name) not in spoken_for and _suits(role, name, table[name])]
+        names = [name for name in names if name == given.get(role, role)] or names
+        if len(names) > 1:
+            raise UserError(
+                f"In {source}, {' and '.join(map(repr, names))} could each be the {role}. "
+                f"Choose one, as in --columns='{role}={names[0]}'."
+            )
+        return names[0] if names else ""
+
+    def columns(*roles: str) -> Roles:
+        return {role: name for role in roles if (name := column(role))}
+
+    roles = columns("path", "subject")
+    if not unlabelled:
+        by_dates = (given.get("born") and not given.get("age")) or not column("age")
+        roles |= columns("born", "taken") if by_dates else columns("age")
+        if "age" not in roles and not {"born", "taken"} <= roles.keys():
+            raise UserError(
+                f"{source} has no ages, nor both a date of birth and a date taken. Name them with --columns=age=NAME "
+                "or --columns=born=NAME,taken=NAME, or pass --unlabelled."
+            )
+    roles |= columns(*([role for role in ("split", "fold") if given.get(role)] or ("split", "fold")))
+    if {"split", "fold"} <= roles.keys():
+        raise UserError(
+            f"{source} gives both a split and folds. Choose with --columns='split={roles['split']}' "
+            f"or --columns='fold={roles['fold']}'."
+        )
+    if given.get("x1") != "":
+        box = columns(*CORNERS)
+        if given.get("width") or box.keys() == {"x1", "y1"}:
+            box = columns(*SIZED)
+        roles |= _whole_box(source, box, [name for name in table if _plain(name) not in spoken_for], given)
+    if "subject" not in roles and "subject" not in given and not unlabelled:
+        _refuse_possible_subjects(source, {name: table[name] for name in table if name not in roles.values()})
+    return roles
+
+
+def _whole_box(source: object, box: Roles, names: list[str], given: Roles) -> Roles:
+    unknown = [name for name in names if re.fullmatch(_UNKNOWN_BOX, _plain(name))]
+    # After an x0, x1 is the right edge.
+    if tuple(box) in (CORNERS, SIZED) and "x0" not in unknown:
+        return box
+    if unknown or len(box) > 1 or any(map(given.get, CORNERS)):
+        raise UserError(
+            f"{source} seems to give face boxes ({', '.join([*unknown, *box.values()])}), but not as four known "
+            "columns. Name them with --columns=x1=NAME,y1=NAME,x2=NAME,y2=NAME, or ignore them with --columns=x1=."
+        )
+    return {}
+
+
+def _suits(role: str, name: str, cells: Sequence[str]) -> bool:
+    """Whether the cells bear out what the column's name suggests."""
+    if role in ("split", "fold") and name != "split":
+        has_parts = any(cell.casefold() in PARTS for cell in cells)
+        if role == "fold":
+            return any(cells) and not has_parts
+        return has_parts or (name != "fold" and any(cell.isdigit() for cell in cells))
+    return role in ("path", "age") or not all(map(names_nobody, cells))
+
+
+def _refuse_possible_subjects(source: object, table: Mapping[str, Sequence[str]]) -> None:
+    if names := [name for name, cells in table.items() if _may_name_people(name, cells)]:
+        shown = " or ".join(f"{name!r} (such as {next(filter(None, table[name]))[:40]!r})" for name in names)
+        raise UserError(
+            f"In {source}, {shown} could say who is in each photo, and one person must not be "
+            f"on two sides of a split. If it does, pass --columns='subject={names[0]}'. If no column does, pass "
+            "--columns=subject= with nothing after it."
+        )
+
+
+def _may_name_people(name: str, cells: Sequence[str]) -> bool:
+    ids = [subject_key(cell) for cell in cells if not names_nobody(cell)]
+    distinct, words = set(ids), re.findall(r"[^\W\d_]+", name)
+    if len(distinct) in (1, len(ids)):  # Ids that never repeat are kept apart by a split by photo too.
+        return False
+    if any(map(_OTHER_WORDS.fullmatch, words)):
+        return False
+    if any(map(_PERSON_WORDS.fullmatch, words)):
+        return True
+    many = len(distinct) > _MANY_VALUES or _FEW_VALUES <= len(distinct) >= len(ids) / _MOST_PHOTOS_EACH
+    return many and not any(map(_MEASURE.fullmatch, distinct))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name) or name

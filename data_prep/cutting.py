@@ -1,0 +1,55 @@
+"""From one photo to the aligned face that its label belongs to."""
+
+import dataclasses
+import math
+
+from faceage_jax.data import shards
+from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data_prep.source import BadLabel, Photo, Problem
+from faceage_jax.faces import choose, decode
+from faceage_jax.faces.align import Landmarks
+from faceage_jax.faces.detect import Detector
+
+
+@dataclasses.dataclass(frozen=True)
+class Cutter:
+    description: Description
+    detector: Detector | None
+
+    def __call__(self, photo: Photo) -> tuple[Row, bytes] | Problem:
+        """The photo's row, and its face as a JPEG."""
+        alignment, row, landmarks = self.description.alignment, photo.row, None
+        try:
+            pixels = decode.read_photo(photo.file)
+            boxed = _within(pixels, photo.box) if photo.box else pixels
+            if alignment.method == "auto":
+                landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
+                row = dataclasses.replace(row, face_found=landmarks is not None)
+        except (decode.UnreadablePhoto, BadLabel) as error:
+            return Problem(photo.where, row.path, str(error))
+        return row, shards.encode(alignment.cut(boxed if landmarks is None else pixels, landmarks))
+
+    def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
+        assert self.detector
+        if box := photo.box:
+            if not (faces := choose.faces_in_box(self.detector, pixels, box)):
+                raise BadLabel("no face found in the box (boxes are in pixels of the photo as EXIF turns it)")
+            face = choose.clearly_dominant(faces, lambda face: choose.fit(face, box))
+        else:
+            faces = self.detector.main_faces(pixels)
+            if self.description.public:  # A published test part never shrinks.
+                return choose.most_central(faces, pixels).landmarks if faces else None
+            if not faces:
+                raise BadLabel("no face found (--align=none takes photos as they are)")
+            face = faces[0] if photo.row.age is None else choose.clearly_dominant(faces)
+        if face is None:
+            raise BadLabel(f"ambiguous ({len(faces)} faces and none dominates; crop or box the labelled one)")
+        return face.landmarks
+
+
+def _within(pixels: decode.Rgb, box: choose.Box) -> decode.Rgb:
+    x1, y1, x2, y2 = (max(0, math.floor(edge)) for edge in box)
+    height, width = pixels.shape[:2]
+    if not (min(x2, width) > x1 >= x2 - 4 * width and min(y2, height) > y1 >= y2 - 4 * height):
+        raise BadLabel(f"box does not fit the photo ({width}x{height} pixels)")
+    return pixels[y1:y2, x1:x2]

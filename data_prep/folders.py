@@ -1,0 +1,63 @@
+"""A user's own photos, in a folder for each age or range. Each level of folders is read as a table's column."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from faceage_jax.data_prep import columns, labels, own_photos
+from faceage_jax.data_prep.source import BadLabel, Source, files_under, printable
+from faceage_jax.data_prep.table import Line
+from faceage_jax.errors import UserError
+from faceage_jax.faces.listing import is_photo
+
+_EXPECTED = "a folder for each age or range, such as 34/ or 25-34/"
+
+
+def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = False) -> Source:
+    paths = [file.relative_to(folder) for file in files_under(folder, _EXPECTED) if is_photo(file)]
+    if not paths:
+        raise UserError(f"{folder} holds no photo. Name a folder with {_EXPECTED}.")
+    depths = itertools.zip_longest(*(map(printable, path.parent.parts) for path in paths), fillvalue="")
+    levels = {f"folder{depth}": names for depth, names in enumerate(depths, start=1)}
+    given = {"path": "path", **(given or {})}
+
+    def levels_of(holds: Callable[[str], bool]) -> list[str]:
+        """Those without a role, where it holds for most of the folders."""
+        free = {level: set(names) - {""} for level, names in levels.items() if level not in given.values()}
+        return [level for level, names in free.items() if 2 * sum(map(holds, names)) >= len(names)]
+
+    if "split" not in given and (splits := levels_of(lambda name: name.casefold() in columns.PARTS)):
+        given["split"] = splits[0]
+    if "age" not in given and not unlabelled:
+        ages = levels_of(_is_label)
+        if not ages:
+            raise UserError(f"{folder} does not hold {_EXPECTED}. Sort the photos so, or pass --unlabelled.")
+        if len(ages) > 1:
+            raise UserError(
+                f"In {folder}, the levels {' and '.join(ages)} could each be the age. "
+                f"Choose one, as in --columns=age={ages[-1]},subject={ages[0]}."
+            )
+        given["age"] = ages[0]
+    if given.get("age") in levels:
+        levels[given["age"]] = tuple(map(_without_underscores, levels[given["age"]]))
+    lines = [
+        Line("", {"path": path.as_posix(), **{level: names[index] for level, names in levels.items()}}, "")
+        for index, path in enumerate(paths)
+    ]
+    source = own_photos.read("folders", folder, folder, lines, given, unlabelled)
+    return dataclasses.replace(source, columns={level: source.columns[level] for level in levels})
+
+
+def _without_underscores(name: str) -> str:
+    """`25_34` and `under_13`."""
+    return re.sub("(?<=[0-9])_(?=[0-9])", "-", name).replace("_", " ")
+
+
+def _is_label(name: str) -> bool:
+    try:
+        labels.parse_label(_without_underscores(name))
+    except BadLabel:
+        return False
+    return True
