@@ -85,14 +85,11 @@ def describe(summary: dict[str, Any]) -> str:
         *(("column", f"{name}: {role}") for name, role in summary["columns"].items()),
         ("kept", f"{summary['kept']:,}"),
         ("dropped", f"{sum(dropped.values()):,}" + (f" ({list_counts(dropped)})" if dropped else "")),
-        (
-            "no face found",
-            f"{len(no_face):,}" + (f", centre-cropped: {wording.some_of(no_face, 3)}" if no_face else ""),
-        ),
+        ("no face found", no_face and f"{len(no_face):,}, kept centre-cropped: {wording.some_of(no_face, 3)}"),
         ("duplicates", duplicates),
         ("people", f"{summary['people']:,}" if summary["people"] else "unknown: splits are by photo"),
         ("ages", summary["ages"]),
         ("split", list_counts(summary["parts"]) or "none given"),
         *(("note", note) for note in summary["notes"]),
     ]
-    return printable("\n".join(f"  {name:<14} {value}" for name, value in lines))
+    return printable("\n".join(f"  {name:<14} {value}" for name, value in lines if value))
