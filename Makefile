@@ -15,7 +15,7 @@ test: $(INSTALLED)
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/python .ci/typecheck.py
+	.venv/bin/python .ci/check_source.py
 	shellcheck -x launch/*.sh .ci/run .ci/check-wheel
 
 install: $(INSTALLED)

@@ -7,6 +7,7 @@ all that FOLDER holds. The same command resumes. Prepare `fgnet`, `fgnet_holdout
 """
 
 import argparse
+import csv
 import fnmatch
 import subprocess
 import sys
@@ -16,10 +17,8 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import files
-from faceage_jax.ages import AgeScale
-from faceage_jax.evaluation import results
-from faceage_jax.evaluation.metrics import bootstrap_interval
-from faceage_jax.evaluation.predictions import Predictions
+from faceage_jax.scoring import results
+from faceage_jax.scoring.uncertainty import bootstrap_interval
 
 MODELS = {"abc_swin": "abc_swin:size=tiny,res=112", "ca_xtree": "ca_xtree:res=112"}
 SEEDS = (0, 1, 2)
@@ -46,10 +45,13 @@ def experiments() -> Iterator[tuple[str, list[str]]]:
 
 
 def paired_difference(changed: epath.Path, whole: epath.Path) -> str:
-    one, other = (Predictions.read(folder / results.PREDICTIONS, AgeScale()) for folder in (changed, whole))
-    assert (one["dataset_row"] == other["dataset_row"]).all(), "The two runs scored different photos."
-    differences = np.abs(one.errors) - np.abs(other.errors)
-    low, high = bootstrap_interval(differences, one.person_numbers()) or (np.nan, np.nan)
+    one, other = (
+        list(csv.DictReader((run / results.PREDICTIONS).read_text().splitlines())) for run in (changed, whole)
+    )
+    assert [row["dataset_row"] for row in one] == [row["dataset_row"] for row in other], "They scored different photos."
+    errors = [[abs(float(row["predicted_age"]) - float(row["age"])) for row in rows] for rows in (one, other)]
+    differences = np.subtract(errors[0], errors[1])
+    low, high = bootstrap_interval(differences, np.arange(len(one))) or (np.nan, np.nan)  # UTKFace names nobody.
     return f"{differences.mean():+.2f} ({low:+.2f} to {high:+.2f})"
 
 

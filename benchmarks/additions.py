@@ -8,9 +8,9 @@ import math
 import statistics
 from typing import Any
 
-from faceage_jax import runtime
+from faceage_jax import allocator, xla
 
-runtime.keep_freed_memory()
+allocator.keep_freed_memory()
 
 import jax
 import numpy as np
@@ -18,18 +18,22 @@ from flax import nnx
 from timing import median_and_range, seconds_in_turns
 
 from faceage_jax.ages import AgeScale
-from faceage_jax.config import load_config
 from faceage_jax.data.pipeline import Batch
+from faceage_jax.distributed import mesh
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import steps_of
 from faceage_jax.models.model import AgeModel
 from faceage_jax.models.weights import weights_of
-from faceage_jax.training import mesh
-from faceage_jax.training.plan import steps_of
 from faceage_jax.training.step import RunConstants, compiled
 
 BARE = {
     "abc_swin:size=tiny": {"model.abc_swin.branch": "false"},
     "ca_xtree:size=base": {"model.resnext.attention": "off", "model.head": "softmax"},
 }
+
+
+def labels(count: int) -> np.ndarray:
+    return np.linspace((1, 1), (80, 80), count, dtype=np.float32)
 
 
 class Trainee:
@@ -40,7 +44,7 @@ class Trainee:
         weights = weights_of(AgeModel(steps.architecture, steps.compute, nnx.Rngs(0)))
         self.state = self.compiled.begin(mesh.replicate(mesh.to_host(weights)))
         self.images = np.random.default_rng(0).integers(0, 256, (config.batch, config.res, config.res, 3), np.uint8)
-        batch = Batch(self.images, np.linspace(1, 80, config.batch, dtype=np.float32))
+        batch = Batch(self.images, labels(config.batch))
         self.inputs: Any = (batch, np.zeros(config.batch, np.uint8), RunConstants(np.uint32(0), np.int32(1000)))
 
     def flops(self) -> float:
@@ -56,7 +60,7 @@ class Trainee:
 def time_leaf_update(forest: Trainee, step_seconds: float, repeats: int) -> None:
     spec, batch = forest.config.model.forest, forest.config.batch
     outputs = np.asarray(forest.route())[np.arange(spec.update_samples) % batch]
-    samples = outputs, np.linspace(1, 80, len(outputs), dtype=np.float32), np.ones(len(outputs), bool)
+    samples = outputs, labels(len(outputs)), np.ones(len(outputs), bool)
 
     def fit() -> None:
         jax.block_until_ready(forest.compiled.refit(forest.state.weights, *samples))
@@ -76,7 +80,7 @@ def main() -> None:
     parser.add_argument("--batch", default="8")
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
-    runtime.configure_jax()
+    xla.dispatch_in_turn()
     for named, removed in BARE.items():
         sizes = {"res": args.res, "batch": args.batch}
         whole, bare = Trainee(named, sizes), Trainee(named, sizes | removed)

@@ -13,9 +13,9 @@ os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # Before any library st
 import numpy as np
 from timing import median_and_range, seconds_in_turns
 
-from faceage_jax.config import load_config
 from faceage_jax.data.dataset import data_root
-from faceage_jax.training.plan import make_plan
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import make_plan
 
 _IMAGES = 2000
 
@@ -29,7 +29,9 @@ def main() -> None:
     steps = range(-(-_IMAGES // plan.config.batch))
 
     def read() -> None:
-        with plan.pipeline.training(np.arange(len(plan.dataset.rows)), steps, 0, plan.augment) as batches:
+        with plan.pipeline.training(
+            np.arange(len(plan.dataset.rows)), plan.dataset.labels, steps, 0, plan.augment
+        ) as batches:
             for _ in batches:
                 pass
 

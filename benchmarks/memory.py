@@ -13,7 +13,7 @@ import os
 import re
 from pathlib import Path
 
-from faceage_jax import runtime
+from faceage_jax import allocator, xla
 
 
 def resident_megabytes(field: str) -> float:
@@ -22,8 +22,8 @@ def resident_megabytes(field: str) -> float:
 
 def peak_megabytes(side: str, model: str, res: int, batch: int) -> float:
     if side == "ours":
-        runtime.keep_freed_memory()
-        runtime.configure_jax(compilation_cache="")
+        allocator.keep_freed_memory()
+        xla.dispatch_in_turn()
         from our_backbones import our_step
 
         build = functools.partial(our_step, dtype="float32")
@@ -33,7 +33,7 @@ def peak_megabytes(side: str, model: str, res: int, batch: int) -> float:
         build = functools.partial(peer_step, device="cpu", variant=side)
     imported = resident_megabytes("VmRSS")
     step = build(model, "training", res, batch)
-    freed_memory = runtime.FreedMemory()
+    freed_memory = allocator.FreedMemory()
     for count in range(5):
         if count == 2:
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.

@@ -14,10 +14,10 @@ import optax
 from flax import nnx
 from timing import Step
 
-from faceage_jax import runtime
-from faceage_jax.models.abc_swin import AbcSwinSpec
+from faceage_jax import xla
+from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
+from faceage_jax.models.backbones.resnext import ResNeXtSpec
 from faceage_jax.models.interface import Compute
-from faceage_jax.models.resnext import ResNeXtSpec
 
 MODELS: dict[str, AbcSwinSpec | ResNeXtSpec] = {
     "swin_t": AbcSwinSpec("tiny", branch=False),
@@ -33,7 +33,7 @@ def our_step(name: str, mode: str, res: int, batch: int, dtype: str) -> Step:
     if mode == "inference":
         infer = jax.jit(
             lambda params, state, images: nnx.merge(graph, params, state)(images, None).pooled,
-            compiler_options=runtime.compiler_options(),
+            compiler_options=xla.compiler_options(),
         )
         return lambda: infer(params, state, images).block_until_ready()
 
@@ -51,7 +51,7 @@ def our_step(name: str, mode: str, res: int, batch: int, dtype: str) -> Step:
         return optax.apply_updates(params, updates), state, moments
 
     compiled, carried = (
-        jax.jit(update, donate_argnums=0, compiler_options=runtime.compiler_options()),
+        jax.jit(update, donate_argnums=0, compiler_options=xla.compiler_options()),
         (params, state, optimiser.init(params)),
     )
 

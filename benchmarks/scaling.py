@@ -15,10 +15,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from faceage_jax.ages import AgeScale
-from faceage_jax.config import load_config
 from faceage_jax.data.pipeline import Batch
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import steps_of
 from faceage_jax.models.weights import blank_model, weights_of
-from faceage_jax.training.plan import steps_of
 from faceage_jax.training.step import Compiled, RunConstants, Steps
 
 _COLLECTIVE = re.compile(
@@ -37,7 +37,7 @@ def table_row(steps: Steps, devices: int, per_device: int) -> str:
     shape = jax.ShapeDtypeStruct
     inputs = (
         jax.eval_shape(steps.begin, weights_of(blank_model(steps.architecture))),
-        Batch(*map(shape, [(batch, res, res, 3), (batch,)], [np.uint8, np.float32])),  # type: ignore[arg-type]
+        Batch(*map(shape, [(batch, res, res, 3), (batch, 2)], [np.uint8, np.float32])),  # type: ignore[arg-type]
         shape((batch,), np.uint8),
         RunConstants(np.uint32(0), np.int32(1)),
     )

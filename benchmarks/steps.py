@@ -16,10 +16,10 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from faceage_jax import runtime
+from faceage_jax import allocator, xla
 
-runtime.keep_freed_memory()  # As the trainer does. It is one process, so PyTorch gains from it too.
-runtime.configure_jax(compilation_cache="")
+allocator.keep_freed_memory()  # As the trainer does. It is one process, so PyTorch gains from it too.
+xla.dispatch_in_turn()
 
 import jax
 from our_backbones import MODELS, our_step

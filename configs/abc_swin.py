@@ -17,6 +17,11 @@ def get_config(options: common.Options = "") -> ConfigDict:
         config = common.base_config("abc_swin", choices, epochs=800, batch=64)
         config.optimizer.update(name="sgd", learning_rate=1e-4, weight_decay=0.005, schedule="steps")
         config.model.abc_swin.diversity_weight = 10.0
+        if choices.dataset == "fgnet" and config.init in ("imagenet", "random"):
+            config.note = (
+                "This run departs from the paper, which starts FG-NET from a model trained on MORPH II. "
+                "Name one with init=MODEL."
+            )
         return config
 
     nano = common.size_of(choices) == "nano"

@@ -16,6 +16,7 @@ def get_config(options: common.Options = "") -> ConfigDict:
     if choices.recipe == "paper":
         config = common.base_config("ca_xtree", choices, epochs=15, batch=64)
         config.optimizer.update(name="sgd", learning_rate=0.5, schedule="plateau")
+        config.optimizer.plateau_checks = 5  # Over 15 epochs, just enough to halve the rate down to its floor.
         if config.init != "random":
             # Plain SGD stalls on these ImageNet weights as they come: their features are small, and their
             # kernels so large that a step hardly turns them.

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from ml_collections import ConfigDict, config_dict
 
 from faceage_jax.errors import UserError
-from faceage_jax.runtime import COMPILATION_CACHE
+from faceage_jax.models import registry
+from faceage_jax.xla import COMPILATION_CACHE
 
 Options = str | Mapping[str, str]
 
@@ -25,20 +26,10 @@ class Choices:
     batch: int | None = None
     seed: int = 0
     init: str | None = None
+    head: str | None = None
 
 
 CHOICES = tuple(field.name for field in dataclasses.fields(Choices))
-# What a recipe sets. Raise `recipe_revision` when it changes, so that runs begun before keep their own values.
-RECIPE_FIELDS = (
-    "recipe_revision",
-    "epochs",
-    "batch",
-    "model",
-    "optimizer",
-    "augment",
-    "face_zoom",
-    "refit_before_validation",
-)
 _LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0}
 
 
@@ -77,14 +68,16 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     nano = size == "nano"
     config = ConfigDict()
     config.name = name
+    config.note = ""  # Stands beside every score.
     config.dataset = choices.dataset
     config.size = size
     config.res = choices.res or (56 if nano else 224)
     config.recipe = choices.recipe
-    config.recipe_revision = 1
     config.epochs = choices.epochs or epochs
     config.protocol = choices.protocol or ""  # Empty is the data set's own.
     config.fold = choices.fold
+    # Of the people who are not tested. None is a given validation part, or else a tenth. 0 keeps the last epoch.
+    config.validation_share = config_dict.placeholder(float)
     config.batch = choices.batch or batch
     config.seed = choices.seed
     config.init = choices.init or ("random" if nano else "imagenet")
@@ -98,24 +91,10 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.model.max_age = config_dict.placeholder(int)
     config.model.flip_average = False
     config.model.median = False
-    config.model.abc_swin = dict(branch=True, heads=4, diversity_weight=0.0, drop_path=0.0)
-    config.model.resnext = dict(
-        cardinality=16, attention="adaptive", fixed_kernel=3, import_scale=1.0, reopen_last_stage=False
-    )
-    config.model.softmax = dict(sigma=2.0, l1_weight=0.0)
-    config.model.forest = dict(
-        trees=5,
-        depth=6,
-        hidden=256 if nano else 2048,
-        initial_gain=1.0,
-        dropout=0.5,
-        update_every=50,
-        update_samples=500,
-        update_rounds=20,
-        min_spread=0.5,
-        likelihood_weight=0.0,
-        ordered=False,
-    )
+    config.model.classes = choices.recipe == "paper"  # Where the labels are age groups, learn those and not years.
+    add_part_sections(config)
+    if nano:
+        config.model.forest.hidden = 256
 
     config.optimizer = dict(
         name="sgd",
@@ -129,6 +108,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         warmup=0.0,
         plateau_patience=10,
         plateau_floor=0.01,
+        plateau_checks=1,
     )
     config.refit_before_validation = False  # For a head with a periodic update, such as the forest.
     config.augment = dict(rotate=0.0, zoom=0.0, light=0.0, grey=0.0)
@@ -151,13 +131,19 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     return config
 
 
+def add_part_sections(config: ConfigDict) -> None:
+    """Each backbone and head has a section of its own name, with its spec's fields."""
+    for name, spec in (registry.specs("backbone") | registry.specs("head")).items():
+        if name not in config.model:
+            config.model[name] = registry.defaults(spec)
+
+
 def size_of(choices: Choices) -> str:
     return choices.size or ("nano" if choices.dataset == "demo" else "base")
 
 
 def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float) -> None:
     """The parts of `recipe=tuned` that do not depend on the paper."""
-    config.recipe_revision = 2
     config.optimizer.update(
         name="adamw",
         learning_rate=rate_at_batch_32 * (config.batch / 32) ** 0.5,
@@ -170,7 +156,7 @@ def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float) -> None:
     config.refit_before_validation = True
     if config.size != "nano" and config.res <= 172:  # Above that, the stored faces have no more detail to give.
         config.face_zoom = 1.3
-    config.model.update(flip_average=True, median=True)
+    config.model.median = True
     config.model.softmax.l1_weight = 0.1
     config.model.forest.update(
         min_spread=2.0, likelihood_weight=0.02, ordered=True, update_every=max(50, 1600 // config.batch)

@@ -16,6 +16,7 @@ from faceage_jax.data_prep.source import printable
 from faceage_jax.data_prep.store import store
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
+from faceage_jax.library_call import library_call
 
 AnyPath = str | os.PathLike[str]
 
@@ -38,6 +39,7 @@ class Prepared:
     summary: dict[str, Any] = dataclasses.field(repr=False)
 
 
+@library_call()
 def prepare(
     kind: str,
     source: AnyPath,

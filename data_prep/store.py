@@ -13,6 +13,8 @@ from etils import epath
 
 from faceage_jax import files, parallel
 from faceage_jax.data import dataset, shards
+from faceage_jax.data.likenesses import likenesses
+from faceage_jax.data.sameness import Sameness
 from faceage_jax.data_prep import summary
 from faceage_jax.data_prep.cutting import Cutter
 from faceage_jax.data_prep.problems import Problems
@@ -20,6 +22,7 @@ from faceage_jax.data_prep.source import Photo, Problem, Source
 from faceage_jax.faces import decode
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.near_copies import near_pairs
 
 # Change it with anything that changes the stored faces, so that `prepare` runs again.
 _PREPARATION = 1
@@ -70,7 +73,8 @@ def store(
 
         shards.write_shards(target, jpegs(), len(photos))
         problems.refuse_if_too_many()
-        return rows, summary.summarise(rows, problems.found, source)
+        same = Sameness.of(rows, near_pairs(likenesses(target, len(rows))))
+        return rows, summary.summarise(rows, same, problems.found, source)
 
     with files.locked(folder / ".lock", busy=f"Another `prepare` is writing {folder}. Wait for it to end."):
         stored = dataset.read_manifest(folder)

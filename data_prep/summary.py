@@ -8,7 +8,7 @@ import msgspec
 
 from faceage_jax import wording
 from faceage_jax.data.dataset import Row
-from faceage_jax.data.protocols import copy_groups
+from faceage_jax.data.sameness import Sameness
 from faceage_jax.data_prep.source import Problem, Source, printable
 
 
@@ -43,8 +43,11 @@ def list_counts(counts: Mapping[str, int]) -> str:
     return "; ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def summarise(rows: list[Row], problems: list[Problem], source: Source) -> dict[str, Any]:
-    copies = [group for group in copy_groups(rows) if len(group) > 1]
+def summarise(rows: list[Row], same: Sameness, problems: list[Problem], source: Source) -> dict[str, Any]:
+    by_picture = collections.defaultdict(list)
+    for index, picture in enumerate(same.picture.tolist()):
+        by_picture[picture].append(index)
+    copies = [group for group in by_picture.values() if len(group) > 1]
     labels = [(row.age, row.age_to) for row in rows]
     parts = collections.Counter(row.part if row.fold is None else f"fold {row.fold}" for row in rows)
     return {
@@ -77,7 +80,7 @@ def describe(summary: dict[str, Any]) -> str:
     duplicates = "0"
     if summary["duplicate_groups"]:
         duplicates = (
-            f"{wording.count_of(summary['duplicate_groups'], 'group')} of identical files "
+            f"{wording.count_of(summary['duplicate_groups'], 'group')} of identical files or near-copies "
             f"({summary['duplicate_files']:,} files; {summary['duplicate_groups_disagreeing']:,} of the groups "
             "disagree on the age), never put on two sides of a split"
         )

@@ -1,19 +1,39 @@
 """Age estimation from face photos in JAX."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from faceage_jax.errors import UserError
+from faceage_jax.library_call import library_call as _library_call
 
 if TYPE_CHECKING:
+    from faceage_jax.ages import AgeScale
+    from faceage_jax.api import Run, evaluate, train
+    from faceage_jax.data_prep.prepare import prepare
+    from faceage_jax.distribution import Estimate
     from faceage_jax.inference.estimator import AgeEstimator, Face
+    from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec
+    from faceage_jax.models.registry import register
 
-__all__ = ["AgeEstimator", "Face", "UserError"]
+__version__ = "0.2.0"
+__all__ = [
+    "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features", "Head",
+    "HeadSpec", "Run", "UserError", "evaluate", "prepare", "register", "train",
+]  # fmt: skip
+_HOMES = {
+    "ages": ("AgeScale",),
+    "api": ("Run", "evaluate", "train"),
+    "data_prep.prepare": ("prepare",),
+    "inference.estimator": ("AgeEstimator", "Face"),
+    "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec"),
+    "models.registry": ("register",),
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `faceage --help` does not wait for JAX.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from faceage_jax.inference import estimator
-
-    return getattr(estimator, name)
+    for module, names in _HOMES.items():
+        if name in names:
+            with _library_call():  # Importing Grain would configure the root logger.
+                return getattr(importlib.import_module(f"faceage_jax.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

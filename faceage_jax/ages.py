@@ -24,6 +24,18 @@ def group_ranges(groups: Sequence[str]) -> Ranges:
     return np.array([(name.split("-")[0], name.split("-")[-1]) for name in groups], np.float32)
 
 
+def typical_ages(labels: Ranges) -> Float[np.ndarray, " labels"]:
+    """Ages that such labels might stand for: spread evenly over a range, but thinning out when it is open-ended."""
+    low, high = labels.T
+    share = (np.arange(len(labels)) * 0.618034 % 1).astype(np.float32)
+    return low + (high - low) * np.where(high - low > 30, share**2 / 2, share)
+
+
+def years_outside(estimates: Float[np.ndarray, " labels"], labels: Ranges) -> Float[np.ndarray, " labels"]:
+    """Predicted minus true, where the truth is the label's nearest age."""
+    return estimates - estimates.clip(*labels.T)
+
+
 @dataclasses.dataclass(frozen=True)
 class AgeScale:
     """Whole ages `first` to `last`. With `groups`, a bin is one of those, and `first` and `last` are indices."""

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 
+from faceage_jax import __version__, allocator, user_code
 from faceage_jax.errors import UserError
 
 KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fairface", "agedb")
@@ -16,13 +18,14 @@ _EXIT_PATIENCE_SECONDS = 20
 _MODEL = "a workdir, the model folder in it, or a Hugging Face repo id"
 _CONFIG = (
     "abc_swin, ca_xtree or a config file, then choices after a colon: abc_swin:dataset=fgnet,size=tiny. "
-    "The choices are dataset, size, res, recipe, epochs, protocol, fold, batch, seed and init. "
+    "The choices are dataset, size, res, head, recipe, epochs, protocol, fold, batch, seed and init. "
     "--config.a.b=value sets any field."
 )
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("faceage", description="Age estimation from face photos.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"faceage-jax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -78,6 +81,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     for user in (predict, export):
         user.add_argument("--model", required=True, help=_MODEL)
+    for user in (train, evaluate, predict, export):
+        user.add_argument("--parts", metavar="FILE.py", help="run this first, to register a model's backbone or head")
     for reader in (prepare, train, evaluate):
         reader.add_argument("--data_dir", help="where prepared data sets live (FACEAGE_DATA_DIR, or ~/faceage_data)")
     for detecting in (prepare, predict):
@@ -105,7 +110,11 @@ def run(argv: Sequence[str]) -> int:
     """Runs a command, and returns its exit status."""
     args = parse(argv)
     _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
     try:
+        if getattr(args, "parts", None):
+            user_code.run_file(args.parts)
         return importlib.import_module(f"faceage_jax.commands.{args.command}").run(args)
     except UserError as error:
         print(f"faceage: {error}", file=sys.stderr)
@@ -114,7 +123,7 @@ def run(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        print(f"faceage: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        print(f"faceage: {UserError.of_storage(error)}", file=sys.stderr)
         return UserError.exit_status
     except KeyboardInterrupt:
         print("faceage: interrupted.", file=sys.stderr)
@@ -122,9 +131,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from faceage_jax import runtime
-
-    runtime.keep_freed_memory()
+    allocator.keep_freed_memory()
     sys.unraisablehook = _unless_loop_closed
     try:
         status = run(sys.argv[1:] if argv is None else argv)
@@ -151,5 +158,3 @@ def _log_to_stderr() -> None:
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    for noisy in ("absl", "asyncio"):  # TFDS and Orbax narrate through these, and log what they also raise.
-        logging.getLogger(noisy).setLevel(logging.CRITICAL)

@@ -6,6 +6,10 @@ class UserError(Exception):
 
     exit_status = 2
 
+    @staticmethod
+    def of_storage(error: OSError) -> "UserError":
+        return UserError(f"{error}. Check the path, its permissions and the free space.")
+
 
 class Diverged(UserError):
     """Training reached numbers that are not finite. Running it again would do the same."""

@@ -21,7 +21,7 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -32,16 +32,23 @@ def write_json(path: epath.Path, value: Any) -> None:
 
 
 def read_json(path: epath.Path) -> Any:
-    try:
+    with parsing(path):
         return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it from a copy, or make it again.") from error
 
 
-def check_format(stored: dict[str, Any], newest_known: int, path: epath.Path) -> None:
-    version = stored.get("format_version")
+@contextlib.contextmanager
+def parsing(path: epath.Path) -> Iterator[None]:
+    """Around code that takes a stored file's content apart."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error!r:.200}). Restore it from a copy, or make it again.") from error
+
+
+def check_format(stored: Any, newest_known: int, path: epath.Path) -> None:
+    version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
-        raise UserError(f"{path} has no format version, so faceage-jax did not write it. Check the path.")
+        raise UserError(f"{path} has no format version, so it is damaged or not faceage-jax's. Check the path.")
     if version > newest_known:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to {newest_known}. Upgrade faceage-jax."

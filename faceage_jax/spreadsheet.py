@@ -1,5 +1,13 @@
 """Text in CSV output stays text: a spreadsheet would run a cell that starts like a formula."""
 
+import csv
+import io
+from typing import Any
+
+from etils import epath
+
+from faceage_jax import files
+
 _RISKY = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
@@ -9,3 +17,10 @@ def as_text(cell: str) -> str:
 
 def from_text(cell: str) -> str:
     return cell.removeprefix("'")
+
+
+def write(path: epath.Path, columns: dict[str, list[Any]]) -> None:
+    text = io.StringIO()
+    rows = (columns, *zip(*columns.values(), strict=True))
+    csv.writer(text).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    files.write_atomically(path, text.getvalue())

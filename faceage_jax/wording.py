@@ -11,6 +11,11 @@ def people(count: int) -> str:
     return count_of(count, "person", "people")
 
 
+def people_or_photos(people_count: int, photos: int) -> str:
+    """Where nothing says who is in them, each photo is counted as a person, and called a photo."""
+    return count_of(photos, "photo") if people_count == photos else people(people_count)
+
+
 def some_of(names: Sequence[object], limit: int = 5) -> str:
     shown = ", ".join(map(str, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

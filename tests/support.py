@@ -1,12 +1,14 @@
 """Stand-in photos and small readers that several test files use."""
 
 import csv
+import dataclasses
 import json
+import shutil
 
 import numpy as np
 from PIL import Image
 
-from faceage_jax.data import demo
+from faceage_jax.data import dataset, demo
 
 # Small enough to train in seconds, and shared, so that each is compiled once.
 ABC_SWIN = "abc_swin:res=28,epochs=8"
@@ -32,6 +34,27 @@ def write_photo_table(folder, people=12, each=3, name="photos", first=0, **colum
     return folder / f"{name}.csv"
 
 
+def demo_with_labels(name, relabel):
+    """A data set of the demo's faces, where `relabel` turns each age into a range."""
+    source, folder = demo.open_or_draw("demo", dataset.data_root()), dataset.data_root() / name
+
+    def write(shards):
+        shutil.copytree(source.shards, shards, dirs_exist_ok=True)
+        labels = [relabel(row.age) for row in source.rows]
+        return [
+            dataclasses.replace(row, age=low, age_to=high) for row, (low, high) in zip(source.rows, labels, strict=True)
+        ], {}
+
+    if not folder.exists():
+        dataset.publish(folder, source.description, name, write)
+    return name
+
+
+def parts_of(workdir):
+    with (workdir / "split.csv").open(newline="") as file:
+        return {row["path"]: row["part"] for row in csv.DictReader(file)}
+
+
 def metrics_of(workdir):
     return json.loads((workdir / "metrics.json").read_text())
 
@@ -49,3 +72,8 @@ def snapshot(folder):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def gaussians(means, spreads):
+    density = np.exp(-0.5 * np.square((np.arange(123) - np.asarray(means)[:, None]) / np.reshape(spreads, (-1, 1))))
+    return density / density.sum(1, keepdims=True)

@@ -12,17 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import normal
 
-from faceage_jax.models.abc_branch import RelativeAttention, head_overlap
-from faceage_jax.models.abc_swin import AbcSwinSpec
-from faceage_jax.models.attention import attend
+from faceage_jax.models.backbones.abc_branch import RelativeAttention, head_overlap
+from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
+from faceage_jax.models.backbones.swin import WindowAttention
+from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.interface import Compute
-from faceage_jax.models.layers import gelu
+from faceage_jax.models.layers.attention import attend
+from faceage_jax.models.layers.basic import gelu
+from faceage_jax.models.layers.norms import LayerNorm
+from faceage_jax.models.layers.windows import Windows
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.norms import LayerNorm
-from faceage_jax.models.softmax_head import SoftmaxSpec
-from faceage_jax.models.swin import WindowAttention
 from faceage_jax.models.weights import blank_model, expected_shapes
-from faceage_jax.models.windows import Windows
 
 MAPS = [(14, False), (14, True), (7, True), (4, True), (10, False), (10, True), (12, True)]
 

@@ -27,6 +27,7 @@ def flags(model, workdir, batch=32, epochs=2):
         f"--config={model}:res=28,recipe=paper,epochs={epochs},batch={batch}",
         "--config.optimizer.learning_rate=0.02",
         "--config.optimizer.plateau_patience=1",
+        "--config.optimizer.plateau_checks=2",
         "--config.optimizer.plateau_floor=0.001",
         "--config.model.forest.update_every=10",
         "--config.model.forest.update_samples=70",
@@ -125,10 +126,10 @@ def test_sigterm_to_one_host_saves_for_another_layout(ten_steps, start, tmp_path
 def test_a_run_killed_again_and_again_ends_bit_identical(model, start, tmp_path):
     kills, chance = 10 if LONG else 2, random.Random(0)
     alone, killed = tmp_path / "alone", tmp_path / "killed"
-    epochs = 2 + kills
-    finish(start(flags(model, alone, epochs=epochs)))
+    default_recipe = f"--config={model}:res=28,epochs={2 + kills}"
+    finish(start([default_recipe, f"--workdir={alone}"]))
     # Saving by the clock, about as often as it can.
-    arguments = [*flags(model, killed, epochs=epochs), "--config.runtime.checkpoint_minutes=0.001"]
+    arguments = [default_recipe, f"--workdir={killed}", "--config.runtime.checkpoint_minutes=0.001"]
     for kill in range(kills):
         before, (process,) = newest_step(killed), start(arguments)
         target = before + chance.randint(1, 15)
@@ -145,7 +146,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(model, start, tmp_path)
     assert {name: array.tobytes() for name, array in ours.arrays.items()} == {
         name: array.tobytes() for name, array in theirs.arrays.items()
     }
-    for name in ("predictions.csv", "model/model.safetensors"):
+    for name in ("predictions.csv", "model/model.safetensors", "model/model.json"):
         assert (killed / name).read_bytes() == (alone / name).read_bytes()
 
 

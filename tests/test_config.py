@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from faceage_jax.config import load_config
+from faceage_jax import UserError, cli
+from faceage_jax.ages import AgeScale
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import steps_of
+from faceage_jax.models.weights import expected_shapes, roles
 from faceage_jax.training.optimizer import OptimizerSpec
 
 
@@ -40,6 +45,11 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
         (["--config=abc_swin", "--config.optimizer.lr=1"], "optimizer.learning_rate"),
         (["--config=abc_swin", "--config.optimizer.learning_rate=nan"], "a number"),
         (["--config=abc_swin", "--config.model.flip_average=maybe"], "true or false"),
+        (["--config=abc_swin", "--config.model.softmax.l1_weight=-1"], "0 or more"),
+        (["--config=abc_swin", "--config.model=1"], "model.backbone"),
+        (["--config=abc_swin:head=tree"], "mean_variance, ordinal"),
+        (["--config=abc_swin", "--config.validation_share=0.9"], "from 0 to 0.5"),
+        (["--config=ca_xtree:recipe=paper", "--config.validation_share=0"], "needs validation photos"),
         (["--config=abc_swin", "--config.model.max_age=60"], "outside the model's ages 0-60"),
         (["--config=abc_swin", "--config.face_zoom=0.5"], "from 1 to 2"),
         (["--config=abc_swin", "--config.optimizer.stage_decay=2"], "1 at most"),
@@ -65,6 +75,28 @@ def test_missing_imagenet_weights_stop_the_run_and_say_how_to_go_on(faceage, mon
 def test_help_imports_nothing_heavy():
     check = "import sys, faceage_jax.cli as c; c.build_parser(); assert not {'jax', 'numpy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.run(["--version"])
+    assert capsys.readouterr().out == f"faceage-jax {importlib.metadata.version('faceage-jax')}\n"
+
+
+def test_typed_overrides_are_checked_like_flags():
+    typed = load_config("abc_swin", {"epochs": 3, "model.median": False, "optimizer": {"learning_rate": 1}})
+    assert typed == load_config("abc_swin:epochs=3", {"model.median": "false", "optimizer.learning_rate": "1.0"})
+    for overrides in ({"epochs": 2.5}, {"model.forest.trees": True}, {"face_zoom": None}):
+        with pytest.raises(UserError, match=next(iter(overrides))):
+            load_config("abc_swin", overrides)
+
+
+def test_the_tuned_recipe_is_the_one_in_the_manual():
+    for name in ("abc_swin", "ca_xtree"):
+        config = load_config(f"{name}:dataset=x,res=112")
+        assert config.augment.to_dict() == {"rotate": 5, "zoom": 0.05, "light": 0.2, "grey": 0.1}
+        assert (config.face_zoom, config.model.flip_average, config.model.median) == (1.3, False, True)
+        assert not any(load_config(f"{name}:recipe=paper").augment.values())
 
 
 def optimizer(config):
@@ -97,16 +129,42 @@ def test_only_the_plateau_schedule_halves_the_rate(config, rates):
     np.testing.assert_allclose([seen[9], seen[10], seen[20], seen[-1]], rates, 1e-5)
 
 
-def test_each_stage_learns_at_a_share_of_the_next_ones_rate():
-    spec = dataclasses.replace(optimizer("abc_swin:recipe=paper"), stage_decay=0.5, head_rate_scale=3, weight_decay=0)
-    expected = {
-        "backbone.embedding.proj.kernel": 1 / 8,
-        "backbone.conv1.kernel": 1 / 8,
-        "backbone.stages.0.2.conv1.kernel": 1 / 4,
-        "backbone.trunk.stages.1.blocks.0.fc1.bias": 1 / 2,
-        "backbone.stages.2.0.bn1.scale": 1,
-        "backbone.branch.proj.kernel": 1,
-        "head.fc1.kernel": 3,
-    }
-    ones, descend = dict.fromkeys(expected, np.float32(1)), spec.transformation()
-    assert {name: -float(step) for name, step in descend.update(ones, descend.init(ones), ones)[0].items()} == expected
+def first_updates(config, gradient, **overrides):
+    """What a step at rate 1 takes from each parameter of value 1."""
+    steps = steps_of(load_config(config, overrides), AgeScale())
+    shapes, parts = expected_shapes(steps.architecture), roles(steps.architecture)
+    ones, descend = dict.fromkeys(parts, np.float32(1)), steps.optimizer.transformation(parts)
+    updates = jax.jit(lambda: descend.update(dict.fromkeys(parts, np.float32(gradient)), descend.init(ones), ones)[0])()
+    return {name: -float(step) for name, step in updates.items()}, shapes
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (
+            "abc_swin",
+            {
+                "backbone.embedding.proj.kernel": 1 / 4,
+                "backbone.trunk.stages.0.blocks.1.fc1.bias": 1 / 2,
+                "backbone.trunk.stages.1.merge.norm.scale": 1,
+                "backbone.branch.proj.kernel": 1,
+                "head.logits.kernel": 3,
+            },
+        ),
+        (
+            "ca_xtree",
+            {"backbone.bn1.bias": 1 / 8, "backbone.stages.0.0.conv1.kernel": 1 / 4, "backbone.stages.2.0.bn1.scale": 1},
+        ),
+    ],
+)
+def test_each_stage_learns_at_a_share_of_the_next_ones_rate(config, expected):
+    optimizer = {"stage_decay": 0.5, "head_rate_scale": 3, "weight_decay": 0}
+    updates, _ = first_updates(f"{config}:recipe=paper", 1.0, optimizer=optimizer)
+    assert {name: updates[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("config", ["abc_swin", "ca_xtree"])
+def test_weight_decay_takes_the_kernels_and_spares_norms_biases_and_positions(config):
+    updates, shapes = first_updates(config, 0.0, optimizer={"head_rate_scale": 1})
+    kernels = {name for name in updates if name.endswith(".kernel") and len(shapes[name]) > 1}
+    assert updates == pytest.approx({name: 0.05 * (name in kernels) for name in updates})

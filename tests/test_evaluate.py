@@ -1,12 +1,15 @@
 import json
+import os
 import re
 import shutil
+from pathlib import Path
 
 import jax.monitoring
 import numpy as np
 import pytest
 from etils import epath
-from support import CA_XTREE, metrics_of, predictions_of, save_face, write_photo_table
+from PIL import Image, ImageOps
+from support import CA_XTREE, metrics_of, parts_of, predictions_of, save_face, write_photo_table
 
 from faceage_jax import AgeEstimator, cli, files
 from faceage_jax.data_prep.adience import GROUPS
@@ -76,6 +79,19 @@ def test_folds_share_one_compiled_step(lopo):
     assert traced.count("train") == 1
 
 
+def test_pooling_is_whole_whatever_became_of_a_folds_files(lopo, faceage, tmp_path):
+    workdir = shutil.copytree(lopo[0], tmp_path / "copy")
+    cut, resaved, raw = (
+        workdir / name
+        for name in ("fold_00/predictions.csv", "fold_01/predictions.csv", "fold_02/estimates.safetensors")
+    )
+    cut.write_text("".join(cut.read_text().splitlines(keepends=True)[:9]))
+    resaved.write_text(resaved.read_text().replace(",", ";"), encoding="utf-16")
+    raw.write_bytes(raw.read_bytes()[:-9])
+    assert faceage(*lopo[1], f"--workdir={workdir}", "--folds=7")[0] == 0
+    assert predictions_of(workdir) == predictions_of(lopo[0])
+
+
 def test_the_report_stands_alone_and_holds_no_faces(lopo):
     report = (lopo[0] / "report.html").read_text()
     assert "<script" not in report and "&lt;script&gt;" in report
@@ -130,7 +146,8 @@ def test_what_a_model_trained_on_stays_out_of_later_scores(lopo, faceage, tmp_pa
         return {row["subject"] for row in predictions_of(tmp_path / workdir)}
 
     score = "evaluate", f"--model={source}", "--dataset=later"
-    assert "6 photos of 2 people" in faceage(*score, f"--workdir={tmp_path}/a")[1]
+    _, out, _ = faceage(*score, f"--workdir={tmp_path}/a")
+    assert "6 photos of 2 people" in out and "3 photos by their subject ids alone" in out and "--unrelated_ids" in out
     faceage(*score, f"--workdir={tmp_path}/b", "--unrelated_ids")
     tune = f"--config={CONFIG},dataset=later,size=nano,init={source}"
     _, out, err = faceage("train", tune, "--config.model.max_age=90", f"--workdir={tmp_path}/c")
@@ -145,8 +162,9 @@ def test_what_a_model_trained_on_stays_out_of_later_scores(lopo, faceage, tmp_pa
     assert "Use its config" in faceage("train", f"--config=abc_swin:init={source}")[2]
 
 
-@pytest.mark.parametrize("head", ["softmax", "forest"])
-def test_adience_runs_as_eight_classes(faceage, tmp_path, head):
+@pytest.fixture(scope="module")
+def adience(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("adience")
     for fold in range(5):
         lines = ["user_id\toriginal_image\tface_id\tage\tgender"]
         for face in range(fold * 8, fold * 8 + 8):
@@ -154,11 +172,61 @@ def test_adience_runs_as_eight_classes(faceage, tmp_path, head):
             lines.append(f"u\ta.jpg\t{face}\t({GROUPS[face % 8].replace('-', ', ')})\tf")
         (tmp_path / f"fold_{fold}_data.txt").write_text("\n".join([*lines, "u\tb.jpg\t1\tNone\tf"]))
     prepare("adience", tmp_path)
-    workdir = tmp_path / "run"
-    config = f"--config={CONFIG},dataset=adience,size=nano"
-    _, out, _ = faceage("evaluate", config, f"--config.model.head={head}", f"--workdir={workdir}", "--folds=1,2")
+    return next(tmp_path.glob("aligned/u/*"))
+
+
+@pytest.mark.parametrize("head", ["softmax", "forest"])
+def test_the_papers_recipe_trains_adience_as_eight_classes(adience, faceage, tmp_path, head):
+    config = f"--config={CONFIG},dataset=adience,size=nano,recipe=paper,head={head}"
+    _, out, _ = faceage("evaluate", config, f"--workdir={tmp_path}", "--folds=1,2")
     assert "one-off" in out and "MAE" not in out and "years" not in out
-    assert {row[name] for row in predictions_of(workdir) for name in ("age", "predicted_age")} == set(GROUPS)
-    assert "Confusion matrix" in (workdir / "report.html").read_text()
-    (face,) = AgeEstimator.load(workdir / "fold_01").predict(next(tmp_path.glob("aligned/u/*")))
+    assert {row[name] for row in predictions_of(tmp_path) for name in ("age", "predicted_age")} == set(GROUPS)
+    assert "Confusion matrix" in (tmp_path / "report.html").read_text()
+    (face,) = AgeEstimator.load(tmp_path / "fold_01").predict(adience)
     assert (face.group, face.age, face.low) == (GROUPS[face.probabilities.argmax()], None, None)
+
+
+def test_a_model_in_years_is_trained_and_scored_on_age_groups(adience, demo_run, faceage, tmp_path):
+    _, out, _ = faceage("evaluate", f"--model={demo_run(CA_XTREE)}", "--dataset=adience", f"--workdir={tmp_path}/a")
+    rows, test = predictions_of(tmp_path / "a"), metrics_of(tmp_path / "a")["test"]
+    assert test["exact"] == np.mean([row["age"] == row["predicted_group"] for row in rows]) > 0.15
+    assert "one-off" in out and "MAE" not in out
+    faceage("train", f"--config={CONFIG},dataset=adience,size=nano", f"--workdir={tmp_path}/b")
+    (face,) = AgeEstimator.load(tmp_path / "b").predict(adience)
+    assert face.group in GROUPS and face.low <= face.age <= face.high and not face.calibrated
+
+
+def test_a_customers_numbers_are_not_a_public_sets_people(demo_run, faceage, tmp_path):
+    table = write_photo_table(tmp_path, name="customer")
+    table.write_text(table.read_text().replace(",p", ","))  # The demo numbers its people too.
+    prepare("csv", table)
+    _, out, _ = faceage("evaluate", f"--model={demo_run(CA_XTREE)}", "--dataset=customer", f"--workdir={tmp_path}/a")
+    assert (len(predictions_of(tmp_path / "a")), "count as other people's" in out) == (36, True)
+
+
+def test_a_folder_whose_name_is_not_utf_8_is_scored(demo_run, faceage, tmp_path):
+    for number in range(3):
+        save_face(tmp_path / "photos/30" / os.fsdecode(b"caf\xe9") / f"{number}.jpg", 30, number)
+    prepare("folders", tmp_path / "photos", "--name=latin")
+    assert faceage("evaluate", f"--model={demo_run(CA_XTREE)}", "--dataset=latin", f"--workdir={tmp_path}/a")[0] == 0
+    assert len(predictions_of(tmp_path / "a")) == 3
+
+
+def test_near_copies_stay_off_two_sides_and_out_of_later_scores(real_data, faceage, tmp_path):
+    originals, copies = sorted((real_data / "FGNET/images").iterdir())[5::25], []
+    for file in originals:
+        with Image.open(file) as image:
+            ImageOps.mirror(ImageOps.scale(image, 0.7)).save(copy := tmp_path / file.name, quality=70)
+        copies.append(copy)
+    for name, photos in (("both", originals + copies), ("originals", originals), ("copies", copies)):
+        (tmp_path / f"{name}.csv").write_text("\n".join(["path,age", *(f"{file},{file.name[4:6]}" for file in photos)]))
+        _, out, _ = faceage("prepare", "csv", tmp_path / f"{name}.csv")
+        assert ("near-copies" in out) == (name == "both")
+    for name in ("both", "originals"):
+        faceage("train", f"--config={CONFIG},dataset={name},size=nano", f"--workdir={tmp_path}/{name}")
+    assert list(parts_of(tmp_path / "both").values()).count("copy") >= 0.95 * len(copies)
+    faceage("evaluate", f"--model={tmp_path}/originals", "--dataset=copies", f"--workdir={tmp_path}/score")
+    scored, tested = (
+        {Path(row["path"]).name for row in predictions_of(tmp_path / run)} for run in ("score", "originals")
+    )
+    assert tested <= scored and len(scored - tested) <= 1

@@ -10,13 +10,20 @@ from support import normal
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.errors import UserError
-from faceage_jax.models import soft_trees
-from faceage_jax.models.forest import ForestSpec
+from faceage_jax.models.heads.forest import ForestSpec
+from faceage_jax.models.layers import soft_trees
 from faceage_jax.models.weights import weights_of
 
 FLOOR = 1e-4
 route = jax.jit(soft_trees.route)
-update = jax.jit(soft_trees.update_leaves)
+BINS = np.arange(101, dtype=np.float32) / 100
+
+
+@jax.jit
+def update(leaves, log_weights, ranges, *rest):
+    ranges = ranges if ranges.ndim == 2 else ranges[:, None].repeat(2, 1)
+    inside = (ranges[:, :1] - 0.001 < BINS[None]) & (BINS[None] < ranges[:, 1:] + 0.001)
+    return soft_trees.update_leaves(leaves, log_weights, soft_trees.Targets(ranges, inside, BINS), *rest)
 
 
 def forest(scale=None, **spec):
@@ -69,6 +76,19 @@ def test_the_leaf_update_matches_a_float64_loop():
     np.testing.assert_allclose(got, (mean, variance), atol=1e-5)
 
 
+def test_a_range_is_shared_out_over_its_ages_as_each_leaf_would_have_it():
+    leaves, log_weights, targets = problem(1)
+    ranges = np.stack([targets.round(1), targets.round(1) + np.float32(0.15)], 1)
+    got = update(leaves, log_weights, ranges, np.ones(40, bool), 1, FLOOR)
+    # For each sample, age, tree and leaf.
+    shares = np.stack([joint(leaves, log_weights, np.full(40, age)) for age in BINS], 1)
+    shares *= (np.abs(BINS - ranges.mean(1, keepdims=True)) < 0.076)[..., None, None]
+    shares = (shares / shares.sum((1, 3), keepdims=True)).sum(0)
+    ages = np.broadcast_to(BINS[:, None, None], shares.shape)
+    mean = np.average(ages, 0, shares)
+    np.testing.assert_allclose(got, (mean, np.average((ages - mean) ** 2, 0, shares)), atol=1e-5)
+
+
 @given(st.integers(0, 1000))
 def test_the_leaf_update_never_lowers_the_likelihood(seed):
     leaves, log_weights, targets = problem(seed)
@@ -81,7 +101,7 @@ def test_the_leaf_update_never_lowers_the_likelihood(seed):
 def test_saturated_routing_empty_leaves_and_a_single_age():
     head, outputs, ages = forest(), np.full((3, 128), 1e6, np.float32), np.full(3, 25, np.float32)
     before = np.array(head.leaves)
-    head.refit(outputs, ages, np.array([True, True, False]))
+    head.refit(outputs, np.stack([ages, ages], 1), np.array([True, True, False]))
     np.testing.assert_array_equal(np.array(head.leaves)[..., 1:], before[..., 1:])
     np.testing.assert_allclose(head.leaves.variance[:, 0], head.variance_floor)
     np.testing.assert_allclose(jax.jit(head.estimate)(outputs).age, 25, rtol=1e-5)

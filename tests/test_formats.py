@@ -1,24 +1,24 @@
 """Format version 1 keeps its meaning: the same files must open, and give the same ages, in every release.
 
 `format_1.json` holds what that version wrote. The weights are too large to keep, so they follow from their names.
+`format_1.tar.xz` holds whole folders that it wrote: data sets of drawn faces, finished runs and a half-done one.
 """
 
 import hashlib
 import json
+import shutil
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from etils import epath
-from support import CA_XTREE
+from support import metrics_of, predictions_of, snapshot
 
-from faceage_jax import AgeEstimator
-from faceage_jax.data import dataset
-from faceage_jax.training.checkpoints import Checkpoints
+from faceage_jax import AgeEstimator, cli
 
 STORED = json.loads((Path(__file__).parent / "format_1.json").read_text())
+PHOTO = (np.indices((256, 256, 3)).prod(0) // 300 % 256).astype(np.uint8)
 
 
 def array_for(name, shape):
@@ -37,8 +37,7 @@ def predict_with(model, folder):
     (folder / "model.safetensors").write_bytes(weights)
     record = model["record"] | {"weights_sha256": hashlib.sha256(weights).hexdigest()}
     (folder / "model.json").write_text(json.dumps(record))
-    photo = (np.indices((256, 256, 3)).prod(0) // 300 % 256).astype(np.uint8)
-    (face,) = AgeEstimator.load(folder).predict(photo, at_least=60)
+    (face,) = AgeEstimator.load(folder).predict(PHOTO, at_least=60)
     return [face.age, face.low, face.high, face.p_at_least]
 
 
@@ -48,18 +47,64 @@ def test_a_model(name, tmp_path):
     assert predict_with(model, tmp_path) == pytest.approx(model["answer"], abs=0.01)
 
 
-def test_a_data_sets_labels(tmp_path):
-    shards = tmp_path / "old" / STORED["manifest"]["shards"]
-    shards.mkdir(parents=True)
-    (shards / "index.json").write_text(json.dumps(STORED["index"]))
-    (tmp_path / "old/dataset.json").write_text(json.dumps(STORED["manifest"]))
-    opened = dataset.open_dataset("old", epath.Path(tmp_path))
-    assert [(row.age, row.subject) for row in opened.rows] == [(row["age"], row["subject"]) for row in STORED["index"]]
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "format_1.tar.xz", tmp_path, filter="data")
+    monkeypatch.setenv("FACEAGE_DATA_DIR", str(tmp_path / "data"))
+    return tmp_path
 
 
-def test_a_checkpoint_needs_no_array_that_version_1_lacks(demo_run):
-    arrays = Checkpoints(epath.Path(demo_run(CA_XTREE) / "checkpoints")).restore_newest().arrays
-    model_arrays = STORED["models"]["ca_xtree"]["shapes"]
-    assert {":".join("*" if part in model_arrays else part for part in name.split(":")) for name in arrays} == set(
-        STORED["checkpoint"]
+def command(name, dataset, workdir):
+    config = f"--config=ca_xtree:size=nano,res=28,epochs=4,dataset={dataset}"
+    return name, config, "--config.model.forest.hidden=8", f"--workdir={workdir}"
+
+
+def test_finished_models_give_the_same_answers(old):
+    answers = json.loads((old / "answers.json").read_text())
+    (face,) = AgeEstimator.load(old / "finished").predict(PHOTO, at_least=40)
+    assert [face.age, face.low, face.high, face.p_at_least] == pytest.approx(answers["finished"], abs=0.01)
+    (face,) = AgeEstimator.load(old / "adience/fold_01").predict(PHOTO)
+    assert (face.group, face.age) == (answers["adience"][0], None)
+    assert face.probabilities == pytest.approx(answers["adience"][1], abs=1e-4)
+
+
+def test_a_finished_run_is_shown_and_left_alone(old, faceage):
+    before = snapshot(old / "finished")
+    status, out, _ = faceage(*command("train", "old", old / "finished"))
+    assert (status, snapshot(old / "finished")) == (0, before)
+    assert f"MAE {metrics_of(old / 'finished')['test']['mae']:.2f}" in out
+    assert "flip_average" in faceage(*command("train", "old", old / "finished"), "--config.model.flip_average=0")[2]
+
+
+def test_a_half_done_run_ends_as_it_would_have(old, faceage):
+    assert faceage(*command("train", "old", old / "half"))[0] == 0
+    ours, theirs = metrics_of(old / "half"), metrics_of(old / "finished")
+    assert ours["resumed_from_step"] == 3
+    assert ours["validation"] == pytest.approx(theirs["validation"], abs=0.01)
+    ages = [
+        {row["path"]: float(row["predicted_age"]) for row in predictions_of(old / run)} for run in ("half", "finished")
+    ]
+    assert ages[0] == pytest.approx(ages[1], abs=0.01)
+
+
+def test_a_run_of_the_first_tuned_recipe_keeps_that_recipe(old):
+    later = {"recipe_revision", "face_zoom", "median", "ordered", "reopen_last_stage", "stage_decay"}
+    path = old / "finished/config.json"
+    text = path.read_text().replace('"linear"', '"cosine"')
+    path.write_text(
+        json.dumps(json.loads(text, object_hook=lambda part: {key: part[key] for key in part.keys() - later}))
     )
+    assert cli.run(list(command("train", "old", old / "finished"))) == 0
+
+
+def test_folds_of_age_groups_go_on_and_pool_with_the_finished_one(old, faceage):
+    before = predictions_of(old / "adience")
+    status, out, err = faceage(*command("evaluate", "adience", old / "adience"), "--folds=2")
+    assert (status, "2 of 5 folds" in out) == (0, True), err
+    assert all(now.items() >= then.items() for now, then in zip(predictions_of(old / "adience"), before, strict=False))
+
+
+def test_what_an_old_model_saw_stays_out_of_a_score(old, faceage):
+    faceage("evaluate", f"--model={old}/finished", "--dataset=old", f"--workdir={old}/score")
+    scored, tested = ({row["path"] for row in predictions_of(old / run)} for run in ("score", "finished"))
+    assert scored <= tested and len(scored) >= len(tested) - 1  # Jose and José are one person now.

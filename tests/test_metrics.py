@@ -1,4 +1,5 @@
 import csv
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,26 +8,25 @@ import sklearn.metrics
 from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
+from support import gaussians
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Dataset, Description, Row
-from faceage_jax.evaluation.metrics import bootstrap_interval, score
-from faceage_jax.evaluation.predictions import Predictions
-from faceage_jax.inference.calibration import Calibration
-from faceage_jax.models.interface import Estimate
+from faceage_jax.distribution import Estimate
+from faceage_jax.scoring import age_checks, report, results
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.metrics import score
+from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.scoring.uncertainty import bootstrap_interval, share_interval
 
-YEARS, GROUPS = AgeScale(), AgeScale.of_groups(("0-2", "4-6", "8-12", "15-20"))
-
-
-def gaussians(means, spreads):
-    density = scipy.stats.norm.pdf(np.arange(123), np.asarray(means)[:, None], np.reshape(spreads, (-1, 1)))
-    return density / density.sum(1, keepdims=True)
+GROUPS = ("0-2", "4-6", "8-12", "15-20")
+RANGES = np.array([(0, 2), (4, 6), (8, 12), (15, 20)])
 
 
-def table(rows, predicted, scale=YEARS, fold=0):
-    data = Dataset("d", Description("csv", "holdout", scale), rows, None, "")
-    estimate = Estimate(np.array(predicted, float), gaussians(predicted, 2))
-    return Predictions.of(data, np.arange(len(rows)), estimate, Calibration(), scale, fold)
+def table(rows, predicted, groups=(), fold=0):
+    data = Dataset("d", Description("csv", "holdout", groups=groups), rows, None, "")
+    estimate = Estimate(np.array(predicted, float), gaussians(predicted, 0.5 if groups else 2))
+    return Predictions.of(data, np.arange(len(rows)), estimate, Calibration(), AgeScale(), fold)
 
 
 def test_scores_by_hand():
@@ -56,7 +56,9 @@ def test_scores_by_hand():
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=30))
 def test_group_scores_match_scikit_learn(pairs):
     true, predicted = np.array(pairs).T
-    scores = score(table([Row("a", label, "one") for label in true], predicted, GROUPS))
+    scores = score(
+        table([Row("a", low, "one", age_to=high) for low, high in RANGES[true]], RANGES[predicted].mean(1), GROUPS)
+    )
     assert scores["exact"] == pytest.approx(sklearn.metrics.accuracy_score(true, predicted))
     assert scores["one_off"] == pytest.approx(np.mean([abs(a - b) < 2 for a, b in pairs]))
     assert scores["confusion"] == sklearn.metrics.confusion_matrix(true, predicted, labels=range(4)).tolist()
@@ -75,27 +77,57 @@ def test_the_bootstrap_counts_people_and_not_photos():
 @given(st.text(st.sampled_from("=+-@'\",\n\r\t aå1"), max_size=6), st.sampled_from(["fold", "=x", "group:a"]))
 def test_text_survives_the_csv_and_never_starts_a_formula(tmp_path_factory, text, column):
     path = epath.Path(tmp_path_factory.mktemp("csv") / "p.csv")
-    written = table([Row(text, 2, text, groups={column: text})], [1], GROUPS)
-    written.write(path)
-    read = Predictions.read(path, GROUPS)
-    assert (read["path"][0], read["age"][0], read.groups[column][0]) == (text, 2, text)
+    table([Row(text, 2, text, groups={column: text})], [1]).write(path)
     with open(path, newline="") as file:
-        assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(file) for cell in row)
+        header, row = csv.reader(file)
+    assert not any(cell.startswith(tuple("=+-@")) for cell in header + row)
+    assert len(set(header)) == len(header)
+    assert [cell.removeprefix("'") for cell in (row[0], row[-1])] == [text, text]
 
 
-@pytest.mark.parametrize("claimed_share", [0.4, 1.0, 2.5])
-def test_calibration_mends_a_head_that_is_too_sure_or_too_shy(claimed_share):
-    random = np.random.default_rng(0)
-    means, spreads = random.uniform(30, 70, 6000), random.uniform(3, 6, 6000)
-    ages, probabilities = random.normal(means, spreads).round(), gaussians(means, claimed_share * spreads)
-    fitted = Calibration.fit(means[:2000], probabilities[:2000], ages[:2000], 2000, YEARS)
-    low, high = fitted.interval(means[2000:], probabilities[2000:], YEARS)
-    assert np.mean((low <= ages[2000:]) & (ages[2000:] <= high)) == pytest.approx(0.9, abs=0.02)
-    truth = scipy.stats.norm.sf(49.5, means, spreads)
-    assert np.abs(fitted.at_least(50, means, probabilities, YEARS) - truth).mean() < 0.02
+def test_ranges_are_scored_apart_and_never_flatter_the_error_in_years():
+    rows = [Row("a", 10), Row("b", 25, age_to=34), Row("c", 65, age_to=122), Row("d", 16, age_to=20)]
+    scores = score(table(rows, [14, 30, 60, 18]))
+    assert (scores["count"], scores["mae"], scores["ranges"]) == (4, 4, 3)
+    assert (scores["inside"], scores["years_outside"]) == pytest.approx((2 / 3, 5 / 3))
+    assert [rate["of"] for rate in scores["age_checks"]["18"].values()] == [1, 2]  # 16-20 is on neither side.
 
 
-def test_too_few_people_leave_it_uncalibrated():
-    means = np.linspace(20, 60, 500)
-    fitted = Calibration.fit(means, gaussians(means, 1), means + 9, 9, YEARS)
-    assert (fitted.calibrated, fitted.people, fitted.stretch) == (False, 9, 1)
+def test_a_model_that_rejects_everyone_shows_both_error_rates():
+    rates = score(table([Row("a", age) for age in [12] * 30 + [40] * 20], [10] * 50))["age_checks"]["25"]
+    for name, count, of in (("minors_accepted", 0, 30), ("adults_rejected", 20, 20)):
+        assert (rates[name]["count"], rates[name]["of"]) == (count, of)
+        assert rates[name]["interval"] == pytest.approx(scipy.stats.binomtest(count, of).proportion_ci())
+
+
+def test_a_shares_interval_counts_people_where_their_photos_go_together():
+    hits = np.arange(40) < 4
+    expected = scipy.stats.binomtest(4, 40).proportion_ci()
+    assert share_interval(hits.repeat(10), np.arange(40).repeat(10)) == pytest.approx(expected, abs=0.005)
+
+
+def test_the_challenge_age_for_a_target_comes_from_the_minors_estimates():
+    estimates = np.concatenate([np.linspace(10, 29.8, 199), np.full(50, 60)])
+    labels = np.array([(15, 15)] * 199 + [(18, 18)] * 50)
+    ages = age_checks.challenge_ages(estimates, labels)
+    assert ages == {"0.01": 30, "0.05": 29}
+    assert age_checks.challenge_ages(estimates[199:], labels[199:]) == {}
+
+
+def test_one_long_cell_costs_only_its_own_length():
+    def peak(note):
+        rows = [Row("a", 9, str(n % 50), groups={"note": "" if n else note}) for n in range(5000)]
+        tracemalloc.start()
+        score(table(rows, [9] * 5000))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak("x" * 2000) < 1.1 * peak("x")
+
+
+def test_the_report_does_not_grow_with_the_folds():
+    history = [{"epoch": epoch, "loss": 1 / epoch, "validation_error": 2 / epoch} for epoch in range(1, 31)]
+    folds = [results.FoldRecord(fold, 0, 0, history=history) for fold in range(13_000)]
+    run = dict.fromkeys(("name", "model", "init", "dataset", "synthetic", "recipe", "epochs", "batch", "seed"), "")
+    assert len(report.render(results.compose(run, None, folds, 13_000, []), None, None)) < 2_000_000

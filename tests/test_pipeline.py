@@ -1,5 +1,6 @@
 import dataclasses
 
+import cv2
 import numpy as np
 import pytest
 
@@ -21,13 +22,13 @@ def pipeline():
 
 
 def training(pipeline, steps, seed=0):
-    with pipeline.training(np.arange(10, 20), steps, seed, EVERYTHING) as batches:
+    with pipeline.training(np.arange(10, 20), pipeline.dataset.labels, steps, seed, EVERYTHING) as batches:
         return [np.stack(part) for part in zip(*batches, strict=True)]
 
 
 def test_every_pass_shows_every_image_once_in_a_new_order(pipeline):
     images, rows = training(pipeline, range(5))
-    first, second = rows.reshape(2, 10).tolist()
+    first, second = rows[..., 0].reshape(2, 10).tolist()
     assert sorted(first) == sorted(second) == list(range(10, 20))
     assert first != second
     assert (images.dtype, images.shape) == (np.uint8, (5, 4, 28, 28, 3))
@@ -66,3 +67,29 @@ def test_the_papers_augmentation_is_a_crop_and_a_flip():
     crops = [face[y : y + 28, x : x + 28] for y in range(5) for x in range(5)]
     possible = {view.tobytes() for crop in crops for view in (crop, crop[:, ::-1])}
     assert {Augmentation()(face, 28, np.random.default_rng(seed)).tobytes() for seed in range(600)} == possible
+
+
+def views(face, **settings):
+    return np.stack([Augmentation(**settings)(face, 112, np.random.default_rng(seed)) for seed in range(500)])
+
+
+def test_each_augmentation_has_the_size_that_it_is_given():
+    brightness = views(np.full((128, 128, 3), 128, np.uint8), light=0.2)[:, 0, 0, 0] / 128
+    assert (brightness.min(), brightness.max()) == pytest.approx((0.8, 1.2), abs=0.01)
+
+    halves = np.full((128, 128, 3), 128, np.uint8)
+    halves[64:] = 178
+    lit = views(halves, light=0.2).astype(float)
+    contrast = (lit[:, -1, 0, 0] / lit[:, 0, 0, 0] - 1) * 128 / 50
+    assert (contrast.min(), contrast.max()) == pytest.approx((0.8, 1.2), abs=0.04)
+
+    red = views(np.full((128, 128, 3), (200, 0, 0), np.uint8), grey=0.1)
+    assert (red[:, 0, 0, 1] > 0).mean() == pytest.approx(0.1, abs=0.03)
+
+    bar = np.zeros((128, 128, 3), np.uint8)
+    bar[60:68, 34:94] = 255
+    shapes = [cv2.moments(view[..., 0].copy()) for view in views(bar, rotate=5, zoom=0.05)]
+    angles = [np.degrees(np.arctan2(2 * shape["mu11"], shape["mu20"] - shape["mu02"])) / 2 for shape in shapes]
+    zooms = [(shape["m00"] / bar[..., 0].sum()) ** 0.5 for shape in shapes]
+    assert (min(angles), max(angles)) == pytest.approx((-5, 5), abs=0.1)
+    assert (min(zooms), max(zooms)) == pytest.approx((0.95, 1.05), abs=0.005)

@@ -15,7 +15,7 @@ from support import ABC_SWIN, CA_XTREE, metrics_of, predictions_of, save_face, s
 from faceage_jax import AgeEstimator, UserError, cli, hub
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import read_photo
-from faceage_jax.inference import model_folder
+from faceage_jax.stored import model_folder
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +93,7 @@ def test_pictures_never_overwrite_anything(cropped, faceage, tmp_path):
 def test_paths_lead_to_the_leaves_that_make_the_estimate(cropped, monkeypatch):
     monkeypatch.setattr("faceage_jax.inference.explain.PATHS_PER_TREE", 64)
     estimator = AgeEstimator.load(cropped / "run")
-    half = read_photo(cropped / "img/0.jpg")[:, :32]
-    (face,) = estimator.predict(np.hstack([half, half[:, ::-1]]))  # Its own mirror image, so averaging changes nothing.
+    (face,) = estimator.predict(cropped / "img/0.jpg")
     paths = estimator.explain(face).paths
     below = [path.probability * scipy.stats.norm.cdf(face.age, path.leaf_age, path.leaf_spread) for path in paths]
     assert sum(below) / 5 == pytest.approx(0.5, abs=0.005)
@@ -123,9 +122,18 @@ def test_a_newer_or_damaged_model_is_refused(cropped, tmp_path):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-4] + b"1234")
     with pytest.raises(UserError, match="damaged"):
         AgeEstimator.load(folder)
-    (folder / "model.json").write_text('{"format_version": 2}')
+    (folder / "model.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="Upgrade faceage-jax"):
         AgeEstimator.load(folder)
+
+
+@pytest.mark.parametrize("content", ["[]", "{}", '{"format_version": 2}', "null", '{"trained": 3'])
+@pytest.mark.parametrize("name", ["model.json", "seen.json"])
+def test_a_file_of_the_wrong_shape_is_named(cropped, faceage, tmp_path, name, content):
+    folder = shutil.copytree(cropped / "run/model", tmp_path / "model")
+    (folder / name).write_text(content)
+    status, _, err = faceage("evaluate", f"--model={folder}", "--dataset=cropped", f"--workdir={tmp_path}/score")
+    assert (status, name in err, "damaged" in err) == (2, True, True)
 
 
 def test_the_model_card(demo_run):

@@ -5,10 +5,10 @@ import scipy.special
 from support import normal
 
 from faceage_jax.errors import UserError
-from faceage_jax.models import grouped_conv
-from faceage_jax.models.channel_attention import ChannelAttention, adaptive_kernel_size
-from faceage_jax.models.norms import BatchNorm
-from faceage_jax.models.resnext import ResNeXtSpec
+from faceage_jax.models.backbones.resnext import ResNeXtSpec
+from faceage_jax.models.layers import grouped_conv
+from faceage_jax.models.layers.channel_attention import ChannelAttention, adaptive_kernel_size
+from faceage_jax.models.layers.norms import BatchNorm
 
 
 @pytest.mark.parametrize(

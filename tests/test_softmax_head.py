@@ -7,10 +7,10 @@ from flax import nnx
 from support import normal
 
 from faceage_jax.ages import AgeScale
+from faceage_jax.models.backbones.resnext import ResNeXtSpec
+from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.resnext import ResNeXtSpec
-from faceage_jax.models.softmax_head import SoftmaxSpec
 from faceage_jax.models.weights import expected_shapes, model_with
 
 

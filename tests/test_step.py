@@ -5,17 +5,19 @@ import numpy as np
 import pytest
 from support import ABC_SWIN, CA_XTREE
 
-from faceage_jax.config import load_config
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
+from faceage_jax.distributed import mesh
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import make_plan
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.weights import blank_model, weights_of
-from faceage_jax.training import mesh
-from faceage_jax.training.plan import make_plan
 from faceage_jax.training.step import RunConstants, compiled
 
 RANDOM = np.random.default_rng(0)
-BATCH = Batch(RANDOM.integers(0, 256, (8, 28, 28, 3), np.uint8), RANDOM.uniform(0, 80, 8).astype(np.float32))
+BATCH = Batch(
+    RANDOM.integers(0, 256, (8, 28, 28, 3), np.uint8), np.float32([[3, 3], [20, 30], [65, 122], *[[41.5, 41.5]] * 5])
+)
 OTHER_INPUTS = np.zeros(8, np.uint8), RunConstants(np.uint32(0), np.int32(10))
 
 
@@ -25,7 +27,7 @@ def plan_of(config):
 
 def one_step(plan, **changes):
     functions = compiled(dataclasses.replace(plan.steps, **changes))
-    before = mesh.to_host(plan.origin.weights(0, BATCH.ages))
+    before = mesh.to_host(plan.start.weights(0, BATCH.labels[:, 0]))
     state = functions.begin(mesh.replicate(before))
     after, logs, _ = functions.train(state, BATCH, *OTHER_INPUTS)
     assert all(leaf.is_deleted() for leaf in state.weights.params.values()), "the state was not donated"

@@ -1,5 +1,7 @@
 """Imported weights against timm. Needs the `bench` extra, and downloads two models from the Hub."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -9,15 +11,15 @@ from support import normal
 from faceage_jax import hub
 from faceage_jax.data import demo
 from faceage_jax.errors import UserError
+from faceage_jax.experiments.starting_point import StartingPoint
 from faceage_jax.faces.align import model_input
-from faceage_jax.models.abc_swin import AbcSwinSpec
-from faceage_jax.models.interface import Compute
+from faceage_jax.models import pretrained
+from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
+from faceage_jax.models.backbones.resnext import ResNeXtSpec
+from faceage_jax.models.heads.softmax import SoftmaxSpec
+from faceage_jax.models.interface import BackboneSpec, Compute
 from faceage_jax.models.model import Architecture, normalise
-from faceage_jax.models.pretrained import load
-from faceage_jax.models.resnext import ResNeXtSpec
-from faceage_jax.models.softmax_head import SoftmaxSpec
-from faceage_jax.models.weights import expected_shapes, model_with, weights_of
-from faceage_jax.training.origin import Origin
+from faceage_jax.models.weights import expected_shapes, model_with, part_of, weights_of
 
 timm = pytest.importorskip("timm")
 torch = pytest.importorskip("torch")
@@ -27,13 +29,16 @@ SWIN_T, RESNEXT = "swin_tiny_patch4_window7_224", "resnext50_32x4d"
 
 
 def imagenet(spec):
-    return hub.download(load.imagenet_repo(spec), "model.safetensors", remedy="")
+    return hub.download(spec.published().repo, "model.safetensors", remedy="")
 
 
 def ours(spec, res, path):
     architecture = Architecture(spec, SoftmaxSpec(), res)
     fresh = {name: np.zeros(shape, np.float32) for name, shape in expected_shapes(architecture).items()}
-    return model_with(architecture, Compute(), fresh | load.timm_backbone(spec, fresh, path)).backbone
+    converted = pretrained.converted(spec, part_of(fresh, "backbone"), path, published=True)
+    return model_with(
+        architecture, Compute(), fresh | {f"backbone.{name}": converted[name] for name in converted}
+    ).backbone
 
 
 def peer(name, path, **options):
@@ -41,7 +46,9 @@ def peer(name, path, **options):
 
 
 def faces(res):
-    images = np.asarray(normalise(np.stack([model_input(demo.draw_face(age, age, age), res) for age in (5, 70)])))
+    images = np.asarray(
+        normalise(np.stack([model_input(demo.draw_face(age, age, age), res) for age in (5, 70)]), BackboneSpec())
+    )
     return images, torch.tensor(images).permute(0, 3, 1, 2)
 
 
@@ -94,20 +101,20 @@ def test_swin_b_mapping_on_random_weights(tmp_path):
     safetensors_torch.save_file(model.state_dict(), path := tmp_path / "base.safetensors")
     assert_stages_match(ours(AbcSwinSpec("base", branch=False), 224, path), model, 224)
     assert ours(AbcSwinSpec("base"), 224, path).trunk.norm.scale.shape == (1152,)
-    with pytest.raises(UserError, match="timm's layout for this backbone at size tiny"):
+    with pytest.raises(UserError, match="published for abc_swin at this size"):
         ours(AbcSwinSpec("tiny"), 224, path)
 
 
 @pytest.mark.parametrize("res", [112, 224])
 def test_widened_swin_t_keeps_its_features(res):
     architecture = Architecture(AbcSwinSpec("tiny"), SoftmaxSpec(), res)
-    model = model_with(architecture, Compute(), Origin("imagenet", architecture).weights(0, np.ones(1)).merged())
+    model = model_with(architecture, Compute(), StartingPoint("imagenet", architecture).weights(0, np.ones(1)).merged())
     images, tensor = faces(res)
     got = np.asarray(nnx.jit(lambda backbone: backbone(images, None).pooled)(model.backbone))[:, :768]
     expected = pooled(peer(SWIN_T, imagenet(architecture.backbone), img_size=res), tensor)
     cosines = (got * expected).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(expected, axis=1)
     print(f"cosines at {res} px: {cosines}")
-    assert cosines.min() >= 0.9
+    assert cosines.min() >= {112: 0.97, 224: 0.995}[res]  # As the manual states.
     if res == 112:  # The new channels are alive: the old features depend on them.
         tokens = np.dstack([normal(0, 28, 28, 96), np.zeros((28, 28, 12), "f")])[None]
         first_block = model.backbone.trunk.stages[0].blocks[0]
@@ -132,3 +139,18 @@ def test_reopening_changes_the_last_stage_alone_and_wakes_its_units():
     pool = nnx.jit(lambda backbone, images: backbone(images, None).pooled)
     silent = [float((pool(backbone, faces(112)[0]) == 0).mean()) for backbone in (plain, reopened)]
     assert silent[1] < silent[0] / 2
+
+
+def test_only_the_imagenet_weights_are_reopened_wherever_their_file_is(tmp_path):
+    architecture = Architecture(ResNeXtSpec("base", reopen_last_stage=True), SoftmaxSpec(), 112)
+    stored = safetensors_torch.load_file(imagenet(architecture.backbone))
+    shutil.copy(imagenet(architecture.backbone), tmp_path / "copy.safetensors")
+    safetensors_torch.save_file(stored | {"bn1.bias": stored["bn1.bias"] + 1}, tmp_path / "own.safetensors")
+    copy, own = (
+        StartingPoint(f"{tmp_path}/{name}.safetensors", architecture)
+        .weights(0, np.ones(1))
+        .params["backbone.stages.3.1.bn3.bias"]
+        for name in ("copy", "own")
+    )
+    assert not copy.any()
+    np.testing.assert_array_equal(own, 2 * stored["layer4.1.bn3.bias"])

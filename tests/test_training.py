@@ -1,16 +1,21 @@
+import collections
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from etils import epath
-from support import ABC_SWIN, CA_XTREE, metrics_of, predictions_of, snapshot
+from support import ABC_SWIN, CA_XTREE, demo_with_labels, metrics_of, parts_of, predictions_of, snapshot
 
+import faceage_jax
 from faceage_jax import files
-from faceage_jax.data import pipeline
+from faceage_jax.data import dataset, pipeline
 from faceage_jax.errors import UserError
+from faceage_jax.stored import model_folder
 from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.events import Events
+from faceage_jax.training.job import Job
 
 
 @pytest.mark.parametrize(
@@ -19,7 +24,7 @@ from faceage_jax.training.events import Events
         (ABC_SWIN,),
         (CA_XTREE,),
         (ABC_SWIN, "--config.model.head=forest"),
-        (CA_XTREE, "--config.model.head=softmax"),
+        *((f"{CA_XTREE},head={head}",) for head in ("softmax", "ordinal", "mean_variance")),
     ],
     ids=" ".join,
 )
@@ -30,6 +35,60 @@ def test_every_pair_of_backbone_and_head_learns(demo_run, run):
     assert test["count"] == len({row["path"] for row in rows}) == len(rows) == 240  # Not a multiple of the batch.
     assert test["mae"] == pytest.approx(np.abs(predicted - ages).mean())
     assert test["mae"] < 0.5 * np.abs(ages - np.median(ages)).mean()
+
+
+@pytest.mark.parametrize("head", ["softmax", "forest", "ordinal", "mean_variance"])
+def test_every_head_learns_years_from_ranges(demo_run, head):
+    name = demo_with_labels("ranges", lambda age: (65, 122) if age >= 65 else (age // 13 * 13, age // 13 * 13 + 12))
+    workdir = demo_run(f"{CA_XTREE},head={head},dataset={name},size=nano")
+    ages = {row.path: row.age for row in dataset.open_dataset("demo", dataset.data_root()).rows}
+    true, predicted = np.array([(ages[row["path"]], float(row["predicted_age"])) for row in predictions_of(workdir)]).T
+    assert np.abs(predicted - true).mean() < 0.5 * np.abs(true - np.median(true)).mean()
+    test = metrics_of(workdir)["test"]
+    assert (test["ranges"], "mae" in test, "coverage" in test) == (240, False, False)
+    assert "Inside the range" in (workdir / "report.html").read_text()
+
+
+def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, monkeypatch):
+    errors, weights, end_epoch = iter([3, 1, 2, 4]), [], loop._Loop._end_epoch
+
+    def watched(self):
+        weights.append(np.array(self.state.weights.params["head.fc2.kernel"]))
+        monkeypatch.setattr(Job, "validation_misses", lambda job, _, error=next(errors): np.full(len(job.val), error))  # noqa: B008
+        end_epoch(self)
+
+    monkeypatch.setattr(loop._Loop, "_end_epoch", watched)
+    assert faceage_jax.train(CA_XTREE, workdir=tmp_path).metrics["folds"][0]["best_epoch"] == 2
+    kept = model_folder.load(tmp_path).arrays["head.fc2.kernel"]
+    assert [(kept == epoch).all() for epoch in weights] == [False, True, False, False]
+
+
+def test_the_papers_schedule_can_reach_its_floor_in_its_15_epochs(tmp_path, monkeypatch):
+    monkeypatch.setattr(Job, "validation_misses", lambda job, _: np.ones(len(job.val)))  # It never improves.
+    rates = []
+    faceage_jax.train(
+        "ca_xtree:recipe=paper,res=28",
+        workdir=tmp_path,
+        overrides={"runtime.log_steps": 1},
+        callback=lambda _, scalars: rates.append(scalars.get("train/learning_rate", 0.5)),
+    )
+    assert sorted(set(rates), reverse=True) == pytest.approx([0.5 / 2**cuts for cuts in range(6)] + [0.01])
+
+
+def test_without_validation_everyone_else_trains_and_the_last_epoch_is_kept(faceage, tmp_path):
+    _, out, _ = faceage(
+        "train", f"--config={CA_XTREE},epochs=2", "--config.validation_share=0", f"--workdir={tmp_path}"
+    )
+    assert collections.Counter(parts_of(tmp_path).values()) == {"train": 960, "test": 240}
+    assert "Kept epoch 2 of 2, the last" in out and "uncalibrated" in out
+
+
+def test_a_finished_run_goes_on_with_its_own_split_and_stays_calibrated(demo_run, faceage, tmp_path):
+    first = demo_run(CA_XTREE)
+    assert f"init={first} goes on" in faceage("train", f"--config={CA_XTREE},epochs=9", f"--workdir={first}")[2]
+    _, out, _ = faceage("train", f"--config={CA_XTREE},epochs=1,init={first}", f"--workdir={tmp_path}")
+    assert parts_of(tmp_path) == parts_of(first)
+    assert "calibrated on 24 people" in out and "uncalibrated" not in out
 
 
 def test_validation_alone_picks_the_model(demo_run):
@@ -71,36 +130,16 @@ def test_another_runs_workdir_is_refused_with_the_difference(demo_run, faceage):
     assert "model.head.trees: 5 -> 3; seed: 0 -> 1" in err
 
 
-def without_later_fields(workdir):
-    """Makes config.json what a release with the first tuned recipe wrote."""
-    later = {"recipe_revision", "face_zoom", "median", "ordered", "reopen_last_stage", "stage_decay"}
-    path = workdir / "config.json"
-    record = json.loads(path.read_text(), object_hook=lambda part: {key: part[key] for key in part.keys() - later})
-    path.write_text(json.dumps(record))
-    return workdir
-
-
-def test_a_run_begun_under_an_earlier_recipe_ends_under_it(demo_run, faceage, tmp_path):
-    earlier = ("--config.optimizer.schedule=cosine", "--config.model.median=0", "--config.model.forest.ordered=0")
-    finished = demo_run(CA_XTREE, *earlier)
-    workdir = without_later_fields(shutil.copytree(finished, tmp_path / "run"))
+def test_a_run_resumes_on_its_stored_split(demo_run, faceage, tmp_path, monkeypatch):
+    workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "run")
     (workdir / "metrics.json").unlink()
-    shutil.rmtree(max((workdir / "checkpoints").iterdir(), key=lambda path: int(path.name)))
+    monkeypatch.setattr("faceage_jax.data.protocols.TEST_SHARE", 0.3)  # As a later release might.
     command = "train", f"--config={CA_XTREE}", f"--workdir={workdir}"
-    assert "learning_rate" in faceage(*command, "--config.optimizer.learning_rate=0.1")[2]
     assert faceage(*command)[0] == 0
-    assert metrics_of(workdir)["resumed_from_step"] > 0
-    assert metrics_of(workdir)["test"] == metrics_of(finished)["test"]
-
-
-def test_a_default_workdir_of_an_earlier_release_is_found(demo_run, faceage, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "runs/ca_xtree-demo-0123abcd")
-    record = json.loads((workdir / "config.json").read_text())
-    del record["identity"]["face_zoom"], record["identity"]["optimizer"]["stage_decay"]
-    (workdir / "config.json").write_text(json.dumps(record))
-    (tmp_path / "runs/ca_xtree-demo-00000000").mkdir()
-    assert str(workdir) in faceage("train", f"--config={CA_XTREE}")[1]
+    assert predictions_of(workdir) == predictions_of(demo_run(CA_XTREE))
+    (workdir / "metrics.json").unlink()
+    (workdir / "split.csv").write_text((workdir / "split.csv").read_text().replace(",test", ",train", 1))
+    assert "split.csv is missing or changed" in faceage(*command)[2]
 
 
 def test_a_second_live_run_is_refused(demo_run, faceage):
@@ -135,7 +174,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(faceage, tmp_p
     assert all(np.isfinite(array).all() for array in kept.arrays.values() if array.ndim)
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
+@pytest.mark.parametrize("damage", ["flip", "truncate", "remove", "empty everything"])
 def test_a_damaged_newest_checkpoint_falls_back_on_the_older(demo_run, faceage, tmp_path, damage):
     workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "run")
     (workdir / "metrics.json").unlink()
@@ -148,6 +187,9 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_older(demo_run, faceage, 
     victim.write_bytes(content[:half] + (bytes(byte ^ 1 for byte in content[half:]) if damage == "flip" else b""))
     if damage == "remove":
         victim.unlink()
+    if damage == "empty everything":
+        for path in filter(Path.is_file, (workdir / "checkpoints/108").rglob("*")):
+            path.write_bytes(b"")
     status, _, err = faceage("train", f"--config={CA_XTREE}", f"--workdir={workdir}")
     assert (status, "108 is damaged" in err, metrics_of(workdir)["resumed_from_step"]) == (0, True, 100)
     assert predictions_of(workdir) == predictions_of(demo_run(CA_XTREE))
@@ -181,3 +223,11 @@ def test_config_json_records_the_run(demo_run):
     stored = json.loads((demo_run(CA_XTREE) / "config.json").read_text())
     assert (stored["config"]["protocol"], stored["config"]["res"]) == ("holdout", 28)
     assert stored["dataset_fingerprint"] and stored["versions"]["jax"]
+
+
+def test_scores_are_those_of_the_served_precision_whatever_trained(demo_run, faceage, tmp_path):
+    workdir = demo_run(f"{CA_XTREE},epochs=1", "--config.runtime.dtype=bfloat16", "--config.runtime.accumulate=2")
+    assert [metrics_of(workdir)["run"][key] for key in ("dtype", "accumulate")] == ["bfloat16", 2]
+    faceage("evaluate", f"--model={workdir}", "--dataset=demo", f"--workdir={tmp_path}")
+    trained, served = ([float(row["high"]) for row in predictions_of(run)] for run in (workdir, tmp_path))
+    assert trained == pytest.approx(served, abs=1e-3)

@@ -5,8 +5,8 @@ import argparse
 from etils import epath
 
 from faceage_jax.errors import UserError
-from faceage_jax.inference import model_folder
 from faceage_jax.inference.export import export
+from faceage_jax.stored import model_folder
 
 
 def run(args: argparse.Namespace) -> int:

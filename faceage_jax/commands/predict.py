@@ -1,18 +1,17 @@
 """`faceage predict`."""
 
 import argparse
-import io
 import logging
 import sys
 from pathlib import Path
 
 import tqdm
 
-from faceage_jax import runtime, wording
+from faceage_jax import wording, xla
+from faceage_jax.commands import formats, pictures
 from faceage_jax.faces import decode, listing
-from faceage_jax.inference import formats, pictures
 from faceage_jax.inference.estimator import AgeEstimator
-from faceage_jax.inference.model_folder import SavedModel
+from faceage_jax.stored.model_folder import SavedModel
 
 SOME_UNREADABLE = 3
 
@@ -20,7 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    runtime.configure_jax()
+    xla.dispatch_in_turn()
+    with xla.compilation_cache():
+        return _predict(args)
+
+
+def _predict(args: argparse.Namespace) -> int:
     estimator = AgeEstimator.load(args.model, detector=args.detector)
     estimator.check_threshold(args.at_least)
     _warn_of_limits(estimator.model)
@@ -28,9 +32,7 @@ def run(args: argparse.Namespace) -> int:
     paths = [photo for path in args.paths for photo in listing.photos_at(path)]
     scale = estimator.model.architecture.scale
     drawn, explained = (pictures.PictureFolder(folder) if folder else None for folder in (args.draw, args.explain))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
-    write = formats.FORMATS[args.format](formats.field_names(bool(scale.groups), args.at_least))
+    write = formats.FORMATS[args.format](formats.field_names(estimator.model, args.at_least))
 
     failed = 0
     results = estimator.predict_many(paths, at_least=args.at_least, cropped=args.cropped)
@@ -55,6 +57,7 @@ def _warn_of_limits(model: SavedModel) -> None:
     if model.record["run"]["synthetic"]:
         log.warning("This model was trained on synthetic drawings. Its ages for real faces mean nothing.")
     if not model.calibration.calibrated and not model.architecture.scale.groups:
-        log.warning("Intervals are uncalibrated: validation had only %s.", wording.people(model.calibration.people))
+        basis = wording.people_or_photos(model.calibration.people, model.calibration.images)
+        log.warning("Intervals are uncalibrated: validation had exact ages for only %s.", basis)
     if model.alignment.method == "none":
         log.warning("This model was trained with --align=none, so each photo is taken whole as one face.")

@@ -21,7 +21,6 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 import numpy as np
 from etils import epath
-from jaxtyping import Float
 
 from faceage_jax import files
 from faceage_jax.ages import AgeScale, Ranges, group_ranges
@@ -106,10 +105,6 @@ class Dataset:
     shards: epath.Path
     fingerprint: str  # Of photos, labels and alignment; not of names or paths.
     hold: Hold | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    @functools.cached_property
-    def ages(self) -> Float[np.ndarray, " rows"]:
-        return np.array([row.age for row in self.rows], np.float32)
 
     @functools.cached_property
     def labels(self) -> Ranges:

@@ -49,7 +49,7 @@ def _write(folder: epath.Path) -> tuple[list[dataset.Row], dict[str, Any]]:
         )
         for index, age in enumerate(ages)
     ]
-    faces = (draw_face(row.age, int(row.subject), index) for index, row in enumerate(rows))
+    faces = (draw_face(row.label[0], int(row.subject), index) for index, row in enumerate(rows))
     shards.write_shards(folder, map(shards.encode, faces), len(rows))
     return rows, {"kept": len(rows)}
 

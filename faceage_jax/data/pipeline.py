@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import grain
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import UInt8
 
+from faceage_jax.ages import Ranges
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices
@@ -23,7 +24,7 @@ Loaded = TypeVar("Loaded")
 
 class Batch(NamedTuple):
     images: Images
-    ages: Float[np.ndarray, " batch"]
+    labels: Ranges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Pipeline:
     workers: int = 1
 
     def training(
-        self, rows: Indices, steps: range, seed: int, augment: Augmentation
+        self, rows: Indices, labels: Ranges, steps: range, seed: int, augment: Augmentation
     ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """A batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
         face = self._face_reader()
@@ -52,7 +53,7 @@ class Pipeline:
                 augment(face(row), self.res, np.random.default_rng([seed, place]))
                 for row, place in zip(chosen, places, strict=True)
             ]
-            return Batch(np.stack(images), self.dataset.ages[chosen])
+            return Batch(np.stack(images), labels[chosen])
 
         return self._prefetched(load, steps)
 

@@ -1,20 +1,21 @@
 """Protocols: from a data set's labels to training, validation and test rows.
 
-A split depends on who is in the photos and on their bytes. No seed, name or path moves it.
+A split depends on who is in the photos, on their ages and on their bytes. No seed, name or path moves it.
 """
 
-import collections
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int, Shaped
 
 from faceage_jax.data.dataset import Row
+from faceage_jax.data.sameness import Codes, Sameness
 from faceage_jax.errors import UserError
 
 Indices = Int[np.ndarray, " rows"]
+Mask = Bool[np.ndarray, " rows"]
 
 PROTOCOLS = ("holdout", "kfold", "lopo", "official", "random", "all")
 K_FOLDS = 5
@@ -22,27 +23,51 @@ TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 VALIDATION_PEOPLE = 10  # What calibration needs; granted while it takes no more than a fifth.
 
+# Why a photo is in no part.
+COPY = "copy"
+PERSON_TESTED = "person is tested"  # Where a published fold trains on someone whom it also tests.
+SEEN = "seen by the source model"
+NO_FACE = "no face"
+NO_LABEL = "no label"
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    train: Indices
-    val: Indices
-    test: Indices
-    copies_dropped: int  # Identical files.
-    overlap_dropped: int  # Training photos of someone whom a published fold also tests.
-    leaked_share: float | None  # Test photos of someone in training or validation; None without subjects.
+    parts: Shaped[np.ndarray, " rows"]  # For each row "train", "val", "test", or why it is in none of them.
+
+    def __getitem__(self, part: str) -> Indices:
+        return np.flatnonzero(self.parts == part)
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """The rows of people whom an earlier model knows."""
+
+    trained: Mask  # They can neither validate nor test.
+    seen: Mask  # Those, and the people who chose its epoch. They cannot test.
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def nobody(cls, rows: int) -> "Known":
+        return cls(np.zeros(rows, bool), np.zeros(rows, bool))
 
 
 class Protocol:
     """The folds of one protocol over one data set."""
 
-    def __init__(self, name: str, rows: Sequence[Row]) -> None:
-        self.name = name
-        self._rows = rows
-        self._people = [row.person for row in rows] if name == "official" else _people_joined_by_files(rows)
-        self._has_subjects = all(row.subject for row in rows)
-        self._usable = list(range(len(rows))) if name == "official" else without_copies(rows)
-        self._tests = self._test_sets()
+    def __init__(
+        self, name: str, rows: Sequence[Row], same: Sameness, public: bool, validation_share: float | None = None
+    ) -> None:
+        if validation_share is not None and validation_share > 0.5:
+            raise UserError(f"validation_share is {validation_share}. Set it from 0 to 0.5.")
+        self.name, self.same, self.has_subjects = name, same, all(row.subject for row in rows)
+        self.people = same.subject if name == "official" else same.person
+        self._rows, self._share = rows, validation_share
+        self._ages = np.array([row.label[0] for row in rows])
+        self._faceless = np.array([not row.face_found for row in rows])
+        self._given_val = np.array([name == "official" and row.part == "val" for row in rows])
+        self._dropped = unusable(rows, None if name == "official" else same, public)
+        self._tests = self._test_sets(np.flatnonzero(self._dropped == ""))
 
     def __len__(self) -> int:
         return len(self._tests)
@@ -52,126 +77,140 @@ class Protocol:
             folds = f"folds 0 to {len(self) - 1}" if len(self) > 1 else "only fold 0"
             raise UserError(f"There is no fold {fold}: protocol {self.name} has {folds} on this data set.")
 
-    def split(self, fold: int) -> Split:
-        self.check_fold(fold)
-        test = self._tests[fold]
-        others = _minus(self._usable, test)
-        rest = self._unlike(others, test, lambda index: self._rows[index].digest)
-        copies = len(self._rows) - len(test) - len(rest)
-        overlap = len(rest)
-        if self.name != "random":
-            rest = self._unlike(rest, test, self._people.__getitem__)
-        overlap -= len(rest)
+    def tested(self, known: Known) -> Split:
+        """The photos that some fold tests."""
+        parts, tested = np.where(self._dropped == "", "train", self._dropped), np.concatenate(self._tests)
+        parts[tested] = np.where(known.seen[tested], SEEN, "test")
+        return Split(parts)
 
-        val = [index for index in rest if self.name == "official" and self._rows[index].part == "val"]
-        val = val or self._set_aside(rest)
-        train = self._unlike(_minus(rest, val), val, lambda index: self._rows[index].digest)
-        copies += len(rest) - len(val) - len(train)
-        if not train or not val:
+    def split(self, fold: int, known: Known | None = None) -> Split:
+        self.check_fold(fold)
+        known, parts, test = known or Known.nobody(len(self._rows)), self._dropped.copy(), self._tests[fold]
+
+        def mark(rows: Indices | Mask, part: str) -> None:
+            parts[rows] = np.where(parts[rows] == "", part, parts[rows])
+
+        mark(test[known.seen[test]], SEEN)
+        mark(test, "test")
+        mark(_like(self.same.picture, test), COPY)
+        if self.name != "random":
+            mark(_like(self.people, test), PERSON_TESTED)
+        mark(val := self._validation(np.flatnonzero(parts == ""), fold, known), "val")
+        mark(_like(self.same.picture, val), COPY)
+        mark(self._faceless, NO_FACE)
+        mark(parts == "", "train")
+        if "train" not in parts:
             raise UserError(
-                f"Protocol {self.name} leaves {len(train)} photos to train on and {len(val)} to validate on. "
+                f"Protocol {self.name} leaves 0 photos to train on and {len(val)} to validate on. "
                 "Each needs at least one person of its own: add photos, or choose another protocol."
             )
-        leaked = None
-        if self._has_subjects and test:
-            leaked = 1 - len(self._unlike(test, train + val, self._people.__getitem__)) / len(test)
-        return Split(np.array(train, int), np.array(val, int), np.array(test, int), copies, overlap, leaked)
+        return Split(parts)
 
-    def _test_sets(self) -> list[list[int]]:
+    def leaked_share(self, split: Split) -> float | None:
+        """Of test photos whose person is in training or validation; None without subjects."""
+        used, test = np.concatenate([split["train"], split["val"]]), split["test"]
+        return float(_like(self.people, used)[test].mean()) if self.has_subjects and len(test) else None
+
+    def _test_sets(self, usable: Indices) -> list[Indices]:
+        if not len(usable):
+            raise UserError("This data set has no usable photo with a label. Prepare one with ages.")
         if self.name == "official":
-            return self._given_test_sets()
+            return self._given_test_sets(usable)
         if self.name == "all":
-            return [[]]
+            return [usable[:0]]
         if self.name == "random":
-            photos = sorted(self._usable, key=lambda index: _shuffled("test", self._rows[index].digest))
-            return [sorted(photos[: _share(len(photos), TEST_SHARE)])]
-        people = self._by_person(self._usable, "test")
+            photos = sorted(usable, key=lambda index: _shuffled("test", self._rows[index].digest))
+            return [np.sort(photos[: _share(len(photos), TEST_SHARE)])]
         if self.name == "holdout":
+            people = self._by_person(usable, "test")
             return [_joined(people[: _share(len(people), TEST_SHARE)])]
         if self.name == "kfold":
-            return _balanced_folds(people)
+            return _balanced_folds(self._by_person(usable, "test"))
         if self.name == "lopo":
-            if not self._has_subjects:
+            if not self.has_subjects:
                 raise UserError(
                     "Protocol lopo leaves one person out, and this data set does not say who is in its "
                     "photos. Add a subject column, or use holdout or kfold."
                 )
-            return sorted(people, key=lambda photos: (len(self._people[photos[0]]), self._people[photos[0]]))
+            return sorted(self._by_person(usable, ""), key=lambda own: (len(self._name(own)), self._name(own)))
         raise UserError(f"There is no protocol {self.name!r}. Choose from {', '.join(PROTOCOLS)}.")
 
-    def _given_test_sets(self) -> list[list[int]]:
-        rows = self._rows
-        if folds := sorted({row.fold for row in rows if row.fold is not None}):
-            return [[index for index, row in enumerate(rows) if row.fold == fold] for fold in folds]
-        if not any(row.part for row in rows):
+    def _given_test_sets(self, usable: Indices) -> list[Indices]:
+        if folds := sorted({row.fold for row in self._rows if row.fold is not None}):
+            given = np.array([self._rows[index].fold for index in usable])
+            return [usable[given == fold] for fold in folds]
+        if not any(row.part for row in self._rows):
             raise UserError("This data set comes with no split, so it has no official protocol. Use holdout.")
-        return [[index for index, row in enumerate(rows) if row.part == "test"]]
+        return [usable[[self._rows[index].part == "test" for index in usable]]]
 
-    def _set_aside(self, indices: list[int]) -> list[int]:
-        people = self._by_person(indices, "validation")
-        count = max(_share(len(people), VALIDATION_SHARE), min(VALIDATION_PEOPLE, len(people) // 5))
-        return _joined(people[:count])
+    def _validation(self, rest: Indices, fold: int, known: Known) -> Indices:
+        fit = rest[~known.trained[rest]]
+        if self._share is None and self._given_val[fit].any():
+            return fit[self._given_val[fit]]
+        # Those who validated the source model do so again, which leaves more new people to learn from.
+        wanted, salt = self._validation_count(len(np.unique(self.people[rest]))), f"validation {fold}"
+        again, new = (self._by_person(fit[known.seen[fit] == seen], salt) for seen in (True, False))
+        chosen = self._over_the_ages(again, wanted)
+        return _joined(chosen + self._over_the_ages(new, min(wanted - len(chosen), self._validation_count(len(new)))))
 
-    def _by_person(self, indices: list[int], salt: str) -> list[list[int]]:
-        photos = collections.defaultdict(list)
-        for index in indices:
-            photos[self._people[index]].append(index)
-        return [photos[person] for person in sorted(photos, key=lambda person: _shuffled(salt, person))]
+    def _validation_count(self, people: int) -> int:
+        if self._share is None:
+            return max(_share(people, VALIDATION_SHARE), min(VALIDATION_PEOPLE, people // 5))
+        return _share(people, self._share) if self._share else 0
 
-    @staticmethod
-    def _unlike(indices: list[int], others: list[int], key: Callable[[int], str]) -> list[int]:
-        taken = {key(index) for index in others}
-        return [index for index in indices if key(index) not in taken]
+    def _over_the_ages(self, shuffled: list[Indices], count: int) -> list[Indices]:
+        """One person from each of `count` equal slices of the people, lined up by age."""
+        if not (count := min(count, len(shuffled))):
+            return []
+        by_age = np.argsort([self._ages[photos].mean() for photos in shuffled], kind="stable")
+        return [shuffled[places.min()] for places in np.array_split(by_age, count)]
 
+    def _by_person(self, rows: Indices, salt: str) -> list[Indices]:
+        """Each person's photos, with the people in an order that only their ids and the salt decide."""
+        rows = rows[np.argsort(self.people[rows], kind="stable")]
+        people = np.split(rows, np.flatnonzero(np.diff(self.people[rows])) + 1) if len(rows) else []
+        return sorted(people, key=lambda photos: _shuffled(salt, self._name(photos)))
 
-def copy_groups(rows: Sequence[Row]) -> list[list[int]]:
-    """Row indices, grouped by identical source file."""
-    groups = collections.defaultdict(list)
-    for index, row in enumerate(rows):
-        groups[row.digest].append(index)
-    return list(groups.values())
-
-
-def without_copies(rows: Sequence[Row]) -> list[int]:
-    """One of each set of identical files, or none where their ages disagree."""
-    return sorted(group[0] for group in copy_groups(rows) if len({rows[index].age for index in group}) == 1)
-
-
-def _people_joined_by_files(rows: Sequence[Row]) -> list[str]:
-    """Two ids on one file are likely one person, so a split of ours keeps them together."""
-    same_as: dict[str, str] = {}
-
-    def first_id(person: str) -> str:
-        while person in same_as:
-            person = same_as[person]
-        return person
-
-    for group in copy_groups(rows):
-        first, *others = sorted({first_id(rows[index].person) for index in group})
-        same_as |= dict.fromkeys(others, first)
-    return [first_id(row.person) for row in rows]
+    def _name(self, photos: Indices) -> str:
+        return self.same.names[self.people[photos[0]]]
 
 
-def _balanced_folds(people: list[list[int]]) -> list[list[int]]:
+def unusable(rows: Sequence[Row], same: Sameness | None, public: bool) -> Shaped[np.ndarray, " rows"]:
+    """Why each row is of no use to any part, or "". With `same`, one copy of a picture stays if their labels agree."""
+    reasons = [NO_LABEL if row.age is None else "" if row.face_found or public else NO_FACE for row in rows]
+    dropped = np.array(reasons, object)
+    if same is not None:
+        usable = np.flatnonzero(dropped == "")
+        labels, pictures = (
+            np.array([rows[index].label for index in usable.tolist()]).reshape(-1, 2),
+            same.picture[usable],
+        )
+        _, first, group = np.unique(pictures, return_index=True, return_inverse=True)
+        disputed = np.isin(pictures, pictures[(labels != labels[first][group]).any(1)])
+        dropped[usable[disputed | (first[group] != np.arange(len(usable)))]] = COPY
+    return dropped
+
+
+def _like(codes: Codes, rows: Indices) -> Mask:
+    return np.isin(codes, codes[rows])
+
+
+def _balanced_folds(people: list[Indices]) -> list[Indices]:
     if len(people) < K_FOLDS:
         raise UserError(f"Protocol kfold needs {K_FOLDS} people, and there are {len(people)}. Use holdout.")
     folds: list[list[int]] = [[] for _ in range(K_FOLDS)]
     for photos in people:
         min(folds, key=len).extend(photos)
-    return [sorted(fold) for fold in folds]
+    return [np.sort(fold) for fold in folds]
 
 
 def _shuffled(salt: str, key: str) -> bytes:
-    return hashlib.sha256(f"{salt}/{key}".encode()).digest()
+    return hashlib.sha256(f"{salt}/{key}".encode(errors="surrogateescape")).digest()
 
 
 def _share(count: int, share: float) -> int:
     return max(1, round(count * share))
 
 
-def _joined(groups: Iterable[list[int]]) -> list[int]:
-    return sorted(index for group in groups for index in group)
-
-
-def _minus(indices: list[int], others: list[int]) -> list[int]:
-    return sorted(set(indices) - set(others))
+def _joined(people: list[Indices]) -> Indices:
+    return np.sort(np.concatenate([np.zeros(0, int), *people]))

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -55,14 +54,11 @@ def write_shards(folder: epath.Path, jpegs: Iterable[bytes], at_most: int) -> No
 
 @contextlib.contextmanager
 def _quiet_tfds() -> Iterator[None]:
-    """TFDS draws bars, announces itself on standard output, and sets up logging if the program has not."""
+    """TFDS draws bars, and announces itself on standard output."""
     with contextlib.ExitStack() as undo:
         if tfds.core.utils.tqdm_utils._active:
             tfds.disable_progress_bar()
             undo.callback(tfds.enable_progress_bar)
-        if not logging.root.handlers and logging.lastResort:
-            logging.root.addHandler(logging.lastResort)
-            undo.callback(logging.root.removeHandler, logging.lastResort)
         undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
         yield
 

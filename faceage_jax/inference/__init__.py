@@ -1,1 +1,1 @@
-"""Trained models: their folder, prediction, explanation and export."""
+"""Using trained weights: estimates, explanations and export."""

@@ -9,16 +9,17 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from faceage_jax import parallel, runtime
+from faceage_jax import distribution, parallel, xla
+from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose, decode, listing
 from faceage_jax.faces.align import model_input
 from faceage_jax.faces.decode import Rgb, UnreadablePhoto
 from faceage_jax.faces.detect import Detection, Detector
-from faceage_jax.inference import model_folder
 from faceage_jax.inference.explain import Explainer, Explanation
-from faceage_jax.models.interface import Compute, Estimate
+from faceage_jax.models.interface import SERVED
 from faceage_jax.models.weights import model_with
+from faceage_jax.stored import model_folder
 
 Photo = str | os.PathLike[str] | Rgb
 Box = tuple[int, int, int, int]
@@ -28,7 +29,7 @@ BATCH_SIZES = (1, 4, 16)  # The only shapes that are ever compiled.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Face:
-    """A model of age groups sets `group`, and leaves the fields in years None."""
+    """A model that was trained on age groups sets `group`. One with those as classes leaves the years None."""
 
     box: Box  # x, y, width, height, in the upright photo's pixels.
     aligned: Rgb = dataclasses.field(repr=False)  # What the model saw.
@@ -62,8 +63,8 @@ class AgeEstimator:
         self._detector = Detector(detector) if model.alignment.method == "auto" else None
         self._arrays = jax.device_put(model.arrays)
         self._estimate = jax.jit(
-            lambda arrays, images: model_with(model.architecture, Compute(), arrays).estimate(images),
-            compiler_options=runtime.compiler_options(),
+            lambda arrays, images: model_with(model.architecture, SERVED, arrays).estimate(images),
+            compiler_options=xla.compiler_options(),
         )
         self._explainer = Explainer(model.architecture, self._arrays)
 
@@ -144,13 +145,15 @@ class AgeEstimator:
             yield from (Estimate(ages[at : at + 1], probabilities[at : at + 1]) for at in range(len(batch)))
 
     def _face(self, box: Box, crop: Rgb, estimate: Estimate, at_least: int | None) -> Face:
-        scale, calibration = self.model.architecture.scale, self.model.calibration
-        age, probabilities = map(np.asarray, estimate)
+        scale, calibration, groups = self.model.architecture.scale, self.model.calibration, self.model.groups
+        group = groups[distribution.likeliest_group(estimate.probabilities, scale, groups)[0]] if groups else None
+        face = Face(box, crop, estimate.probabilities[0], group=group)
         if scale.groups:
-            return Face(box, crop, probabilities[0], group=scale.groups[int(age[0])])
-        low, high = calibration.interval(age, probabilities, scale)
-        chance = None if at_least is None else calibration.at_least(int(at_least), age, probabilities, scale).item()
-        return Face(box, crop, probabilities[0], age.item(), low.item(), high.item(), calibration.calibrated, chance)
+            return face
+        low, high = calibration.interval(estimate, scale)
+        chance = None if at_least is None else calibration.at_least(int(at_least), estimate, scale).item()
+        years = {"age": estimate.age.item(), "low": low.item(), "high": high.item()}
+        return dataclasses.replace(face, **years, calibrated=calibration.calibrated, p_at_least=chance)
 
     def check_threshold(self, at_least: int | None) -> None:
         scale = self.model.architecture.scale

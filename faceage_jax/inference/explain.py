@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.models.forest import ForestHead
-from faceage_jax.models.interface import Compute
+from faceage_jax.models.interface import SERVED
 from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, model_with
 
@@ -42,16 +41,13 @@ class Explainer:
         return Explanation(maps, _likeliest_paths(*forest) if forest else [])
 
     def _insides(self, arrays: Arrays, images: Images) -> tuple[Any, Any]:
-        model = model_with(self._architecture, Compute(), arrays)
+        model = model_with(self._architecture, SERVED, arrays)
         outputs, features = model(images)
-        if not isinstance(head := model.head, ForestHead):
-            return features.head_maps, None
-        leaves = head.leaves.mean * head.unit, head.leaves.variance**0.5 * head.unit
-        return features.head_maps, (head.log_leaf_weights(outputs)[0], *leaves)
+        return features.head_maps, model.head.tree_leaves(outputs)
 
 
 def _likeliest_paths(log_weights: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> list[TreePath]:
-    depth = log_weights.shape[1].bit_length() - 1
+    depth = log_weights.shape[-1].bit_length() - 1
     return [
         TreePath(
             tree,
@@ -60,6 +56,6 @@ def _likeliest_paths(log_weights: np.ndarray, means: np.ndarray, spreads: np.nda
             float(means[tree, leaf]),
             float(spreads[tree, leaf]),
         )
-        for tree, weights in enumerate(log_weights)
+        for tree, weights in enumerate(log_weights[0])
         for leaf in np.argsort(-weights)[:PATHS_PER_TREE]
     ]

@@ -1,19 +1,30 @@
-"""A model is a backbone (image to features) and a head (features to a distribution over ages)."""
+"""A model is a backbone (image to features) and a head (features to a distribution over ages).
+
+Each is built from a spec: a frozen dataclass whose fields are the part's section of the config.
+"""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Key
+
+from faceage_jax.ages import AgeScale
+from faceage_jax.distribution import Estimate
 
 # One random key for each image while training; None in evaluation. A key for each image, and not for
 # the batch, keeps dropout the same however the batch is cut over devices and micro-batches.
 Keys = Key[Array, " batch"] | None
 FeatureMap = Float[Array, "batch height width channels"]
 Outputs = Float[Array, "batch units"]
-Labels = Float[Array, " batch"]
+Ages = Float[Array, " batch"]
+Labels = Float[Array, "batch 2"]  # From and to, in the units of the model's scale. Equal for an exact age.
+NamedArrays = Mapping[str, np.ndarray]
+Stages = Sequence[Iterable[nnx.Module]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +35,13 @@ class Compute:
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
 
 
+SERVED = Compute()  # Whatever trained a model, this validates, calibrates, scores and predicts.
+
+
+class Table(nnx.Param):
+    """A parameter that weight decay leaves alone although it is no vector, such as a table of positions."""
+
+
 class Features(NamedTuple):
     pooled: Float[Array, "batch width"]
     penalty: Float[Array, ""] | float = 0.0  # Added to the loss.
@@ -31,16 +49,15 @@ class Features(NamedTuple):
     head_maps: Float[Array, "batch height width heads"] | None = None  # For explanations.
 
 
-class Estimate(NamedTuple):
-    age: Float[Array, " batch"]
-    probabilities: Float[Array, "batch bins"]
-
-
 class Backbone(nnx.Module):
     width: int
 
     def __call__(self, images: FeatureMap, keys: Keys) -> Features:
         raise NotImplementedError
+
+    def stages_in_order(self) -> Stages:
+        """For `optimizer.stage_decay`. What is in no stage learns at the full rate."""
+        return []
 
 
 class Head(nnx.Module):
@@ -51,21 +68,66 @@ class Head(nnx.Module):
     def __call__(self, features: Float[Array, "batch width"], keys: Keys) -> Outputs:
         raise NotImplementedError
 
-    def loss(self, outputs: Outputs, ages: Labels) -> Float[Array, " batch"]:
-        raise NotImplementedError
-
     def estimate(self, outputs: Outputs) -> Estimate:
         raise NotImplementedError
 
+    def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
+        raise NotImplementedError
+
+    def range_loss(self, outputs: Outputs, inside: Bool[Array, "batch bins"]) -> Float[Array, " batch"]:
+        """Takes the place of `loss` for a label that is a range."""
+        return -jnp.log((self.estimate(outputs).probabilities * inside).sum(-1) + 1e-12)
+
     def start_from(self, ages: Float[np.ndarray, " images"]) -> None:
         """Fits a new head to the training labels, before it has seen an image."""
-        raise NotImplementedError
 
     def inherit(self, trained: "Head") -> bool:
-        """Takes what a trained head knows of the ages they share. False if there was nothing to take."""
+        """Takes what it can from a trained head of another shape or range. False if there was nothing to take."""
+        return False
+
+    def refit(self, outputs: Outputs, labels: Labels, mask: Bool[Array, " batch"]) -> None:
         raise NotImplementedError
 
-    def refit(self, outputs: Outputs, ages: Labels, mask: Bool[Array, " batch"]) -> None:
+    def tree_leaves(self, outputs: Outputs) -> Any:
+        """For explanations of a head made of trees: each leaf's log-weight, age and deviation."""
+        return None
+
+
+class Published(NamedTuple):
+    """A `model.safetensors` on the Hugging Face Hub."""
+
+    repo: str
+    sha256: str = ""  # Tells a local copy from other weights in the same layout.
+
+
+class BackboneSpec:
+    """A field named `size` takes the config's size."""
+
+    name: ClassVar[str]
+    # Of RGB values from 0 to 1. These are ImageNet's.
+    input_mean: ClassVar[tuple[float, float, float]] = (0.485, 0.456, 0.406)
+    input_std: ClassVar[tuple[float, float, float]] = (0.229, 0.224, 0.225)
+
+    def build(self, res: int, compute: Compute, rngs: nnx.Rngs) -> Backbone:
+        raise NotImplementedError
+
+    def published(self) -> Published | None:
+        """The weights that a run starts from by default."""
+        return None
+
+    def convert(self, fresh: NamedArrays, stored: NamedArrays, published: bool) -> NamedArrays:
+        """The arrays of `fresh`, a new backbone's, that a weight file replaces. `published` if it is that file."""
+        return {name: stored[name] for name in fresh}
+
+    def resize(self, name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """An array that was trained at another resolution, and so has another shape."""
+        return array
+
+
+class HeadSpec:
+    name: ClassVar[str]
+
+    def build(self, width: int, scale: AgeScale, rngs: nnx.Rngs) -> Head:
         raise NotImplementedError
 
 

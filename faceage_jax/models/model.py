@@ -1,31 +1,25 @@
 """Any backbone with any head, and the description from which the pair is built."""
 
 import dataclasses
+import logging
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, UInt8
 
+from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
+from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
-from faceage_jax.models.abc_swin import AbcSwinSpec
-from faceage_jax.models.forest import ForestSpec
-from faceage_jax.models.interface import Compute, Estimate, FeatureMap, Features, Keys, Outputs, fold_in
-from faceage_jax.models.resnext import ResNeXtSpec
-from faceage_jax.models.softmax_head import SoftmaxSpec
+from faceage_jax.models import registry
+from faceage_jax.models.code_digest import code_digest
+from faceage_jax.models.interface import BackboneSpec, Compute, FeatureMap, Features, HeadSpec, Keys, Outputs, fold_in
 
 Images = UInt8[Array, "batch res res 3"]
-BackboneSpec = AbcSwinSpec | ResNeXtSpec
-HeadSpec = SoftmaxSpec | ForestSpec
 
-BACKBONES: dict[str, type[BackboneSpec]] = {"abc_swin": AbcSwinSpec, "resnext": ResNeXtSpec}
-HEADS: dict[str, type[HeadSpec]] = {"softmax": SoftmaxSpec, "forest": ForestSpec}
-_NAMES = {spec: name for name, spec in [*BACKBONES.items(), *HEADS.items()]}
-
-_IMAGENET_MEAN = 255 * np.array([[[[0.485, 0.456, 0.406]]]], np.float32)
-_IMAGENET_STD = 255 * np.array([[[[0.229, 0.224, 0.225]]]], np.float32)
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +29,7 @@ class Architecture:
     res: int
     scale: AgeScale = dataclasses.field(default_factory=AgeScale)
     flip_average: bool = False  # Estimate from the face and its mirror image.
-    median: bool = False  # Answer with the distribution's median, not its mean.
+    median: bool = False  # Answer with the distribution's median, not the head's own estimate.
 
     def __post_init__(self) -> None:
         if self.res % 4 or not 28 <= self.res <= 512:
@@ -43,25 +37,34 @@ class Architecture:
 
     def to_json(self) -> dict[str, Any]:
         stored = dataclasses.asdict(self)
-        for part in ("backbone", "head"):
-            stored[part] = {"name": _NAMES[type(getattr(self, part))], **stored[part]}
+        for kind in ("backbone", "head"):
+            spec = getattr(self, kind)
+            code = {} if registry.is_ours(spec) else {"(code)": code_digest(spec.__class__)}
+            stored[kind] = {"name": spec.name, **stored[kind], **code}
         return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        backbone, head = dict(stored["backbone"]), dict(stored["head"])
-        return cls(
-            BACKBONES[backbone.pop("name")](**backbone),
-            HEADS[head.pop("name")](**head),
-            stored["res"],
-            AgeScale.from_json(stored["scale"]),
-            stored["flip_average"],
-            stored.get("median", False),
-        )
+        parts: Any = {kind: _spec_from_json(kind, stored[kind]) for kind in ("backbone", "head")}
+        return cls(**stored | parts | {"scale": AgeScale.from_json(stored["scale"])})
 
     def __str__(self) -> str:
-        backbone, head = _NAMES[type(self.backbone)], _NAMES[type(self.head)]
-        return f"{backbone} {self.backbone.size} with a {head} head, {self.res} px"
+        backbone = f"{self.backbone.name} {getattr(self.backbone, 'size', '')}".strip()
+        return f"{backbone} with {'an' if self.head.name[0] in 'aeio' else 'a'} {self.head.name} head, {self.res} px"
+
+
+def _spec_from_json(kind: str, stored: dict[str, Any]) -> Any:
+    fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+    name, code = fields.pop("name"), fields.pop("(code)", None)
+    spec = registry.specs(kind).get(name)
+    if spec is None or (code and fields.keys() - {field.name for field in dataclasses.fields(spec)}):
+        raise UserError(
+            f"This model's {kind}, {name!r}, is not {'as it is ' * bool(spec)}registered. A model folder holds no "
+            "code, so name the file that defined it with --parts=FILE.py, or in Python import that file first."
+        )
+    if code and code != code_digest(spec):
+        log.warning("The %s %r was trained with other code, or another Python, than is registered now.", kind, name)
+    return spec(**fields)
 
 
 class AgeModel(nnx.Module):
@@ -71,11 +74,12 @@ class AgeModel(nnx.Module):
         self.head = architecture.head.build(self.backbone.width, architecture.scale, rngs)
 
     def __call__(self, images: Images, keys: Keys = None) -> tuple[Outputs, Features]:
-        features = self.backbone(normalise(images).astype(self.dtype), fold_in(keys, 0))
+        features = self.backbone(normalise(images, self.architecture.backbone).astype(self.dtype), fold_in(keys, 0))
         return self.head(features.pooled.astype(jnp.float32), fold_in(keys, 1)), features
 
     def estimate(self, images: Images) -> Estimate:
         """Years, or for age groups the index of the most probable one."""
+        scale = self.architecture.scale
         if self.architecture.flip_average:
             # Each image sits next to its mirror, so the pair stays on one device.
             pairs = jnp.stack([images, images[:, :, ::-1]], 1).reshape(-1, *images.shape[1:])
@@ -83,19 +87,13 @@ class AgeModel(nnx.Module):
             age, probabilities = (part.reshape(-1, 2, *part.shape[1:]).mean(1) for part in both)
         else:
             age, probabilities = self.head.estimate(self(images)[0])
-        if self.architecture.scale.groups:
-            age = probabilities.argmax(-1).astype(jnp.float32)
+        if scale.groups:
+            age = distribution.likeliest_group(probabilities, scale, scale.groups).astype(jnp.float32)
         elif self.architecture.median:
-            age = _median(probabilities, self.architecture.scale)
+            age = distribution.median(probabilities, scale)
         return Estimate(age, probabilities)
 
 
-def _median(probabilities: Float[Array, "batch bins"], scale: AgeScale) -> Float[Array, " batch"]:
-    """With each age's mass spread evenly from half a year below it to half a year above."""
-    before = jnp.cumsum(probabilities, axis=-1) - probabilities
-    passed = jnp.clip((0.5 - before) / jnp.maximum(probabilities, 1e-9), 0, 1).sum(-1)
-    return jnp.clip(scale.first + passed - 0.5, scale.first, scale.last)
-
-
-def normalise(images: Images) -> FeatureMap:
-    return (images.astype(jnp.float32) - _IMAGENET_MEAN) / _IMAGENET_STD
+def normalise(images: Images, spec: BackboneSpec) -> FeatureMap:
+    mean, std = (255 * np.array([[[values]]], np.float32) for values in (spec.input_mean, spec.input_std))
+    return (images.astype(jnp.float32) - mean) / std

@@ -1,19 +1,16 @@
 """A model's arrays by name, apart from its structure: what jit, Orbax and safetensors handle."""
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
-from faceage_jax.models.interface import Compute
+from faceage_jax.models.interface import Compute, Table
 from faceage_jax.models.model import AgeModel, Architecture
 
 Arrays = dict[str, Any]
-
-_STEMS = ("backbone.embedding.", "backbone.conv1.", "backbone.bn1.")
 
 
 class Weights(NamedTuple):
@@ -27,6 +24,11 @@ class Weights(NamedTuple):
 def weights_of(module: nnx.Module) -> Weights:
     params, state = nnx.state(module, nnx.Param, ...)
     return Weights(_by_name(params), _by_name(state))
+
+
+def part_of(named: Mapping[str, Any], part: str) -> Arrays:
+    """The entries of the "backbone" or the "head", by their names inside it."""
+    return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
 
 
 def model_with(architecture: Architecture, compute: Compute, arrays: Mapping[str, Any]) -> AgeModel:
@@ -45,11 +47,27 @@ def expected_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: leaf.shape for name, leaf in _by_name(_structure(architecture, Compute())[1]).items()}
 
 
-def stages_above(arrays: Arrays) -> dict[str, int]:
-    """For each array, how many of the backbone's stages come after it. 0 for the head and the ABC branch."""
-    stage = {name: int(found[1]) for name in arrays if (found := re.search(r"\.stages\.(\d+)\.", name))}
-    last = max(stage.values())
-    return {name: last + 1 if name.startswith(_STEMS) else last - stage.get(name, last) for name in arrays}
+class Role(NamedTuple):
+    """What the optimiser needs to know of a parameter."""
+
+    in_head: bool
+    stages_above: int  # How many of the backbone's stages come after it.
+    decays: bool
+
+
+def roles(architecture: Architecture) -> dict[str, Role]:
+    model = blank_model(architecture)
+    stages = reversed(model.backbone.stages_in_order())
+    above = {id(param): count for count, stage in enumerate(stages) for param in _params(list(stage)).values()}
+    in_head = set(map(id, _params(model.head).values()))
+    return {
+        name: Role(id(param) in in_head, above.get(id(param), 0), param.ndim > 1 and not isinstance(param, Table))
+        for name, param in _params(model).items()
+    }
+
+
+def _params(modules: Any) -> dict[str, nnx.Param]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(modules) if isinstance(node, nnx.Param)}
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The trainer. It knows no particular model."""
+"""Fitting weights: the objective, the step, the loop and its checkpoints."""

@@ -3,6 +3,7 @@
 Every device holds the whole state, so the lead host saves plain arrays and every host reads them all.
 """
 
+import functools
 import json
 import logging
 import zlib
@@ -14,11 +15,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from faceage_jax import files
+from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
-from faceage_jax.training import hosts
+from faceage_jax.stored import migrations
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEEP = 2  # The older one stands in if the newest is damaged.
+_ITEM = "state"
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +36,24 @@ class Checkpoints:
         self._folder = folder
         self._saving: int | None = None
         host = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(
+        self._alone = ocp.options.MultiprocessingOptions(
             primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
         )
-        handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-        self._orbax = ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
+        self._handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=self._alone)
+
+    @functools.cached_property
+    def _manager(self) -> ocp.CheckpointManager:
+        """The lead host's alone."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=ocp.checkpoint_managers.LatestN(KEEP),
+            save_decision_policy=ocp.checkpoint_managers.FixedIntervalPolicy(1),
+            create=False,
+            cleanup_tmp_directories=True,
+            save_root_metadata=False,
+            multiprocessing_options=self._alone,
+        )
+        return ocp.CheckpointManager(self._folder, options=options, item_handlers={_ITEM: self._handler})
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
         """Returns while the write goes on. Every host calls it."""
@@ -63,8 +79,7 @@ class Checkpoints:
         record = {"format_version": FORMAT_VERSION, "progress": checkpoint.progress, "crc32": _crc(checkpoint)}
         tree = {"arrays": checkpoint.arrays, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._orbax.save(self._folder / str(step), args=ocp.args.PyTreeSave(tree), force=True)
+            self._manager.save(step, args=ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree)}), force=True)
         except Exception as error:  # TensorStore has no error type of its own.
             raise self._unsaved(step, error) from error
         self._saving = step
@@ -74,14 +89,12 @@ class Checkpoints:
         if step is None:
             return
         try:
-            self._orbax.wait_until_finished()
+            self._manager.wait_until_finished()
         except Exception as error:
             raise self._unsaved(step, error) from error
-        for old in self._steps()[:-KEEP]:
-            (self._folder / str(old)).rmtree()
 
     def _unsaved(self, step: int, error: Exception) -> UserError:
-        self._remove_unfinished()
+        del self._manager  # The next one lists what is really there, and removes what this one left unfinished.
         kept = f"The one of step {steps[-1]} is kept" if (steps := self._steps()) else "There is no older one"
         return UserError(
             f"The checkpoint of step {step} could not be written to {self._folder} ({_first_line(error)}). "
@@ -89,7 +102,6 @@ class Checkpoints:
         )
 
     def _newest_sound(self) -> tuple[int | None, Checkpoint | None]:
-        self._remove_unfinished()
         damaged = []
         for step in reversed(self._steps()):
             try:
@@ -103,6 +115,7 @@ class Checkpoints:
                 aside.rmtree(missing_ok=True)
                 (self._folder / str(bad)).rename(aside)
                 log.warning("Moved it to %s, and going on from step %d.", aside, step)
+                self._manager.reload()
             return step, checkpoint
         if damaged:
             raise UserError(f"No checkpoint in {self._folder} is sound. Move that folder away to start again.")
@@ -111,7 +124,8 @@ class Checkpoints:
     def _read(self, step: int) -> Checkpoint:
         path = self._folder / str(step)
         try:
-            stored = self._orbax.restore(path, args=ocp.args.PyTreeRestore())
+            reader = ocp.Checkpointer(self._handler, multiprocessing_options=self._alone)
+            stored = reader.restore(migrations.checkpoint_tree(path, _ITEM), args=ocp.args.PyTreeRestore())
             record = json.loads(stored["record"].tobytes())
             checkpoint = Checkpoint(stored["arrays"], record["progress"])
         except Exception as error:
@@ -122,17 +136,7 @@ class Checkpoints:
         return checkpoint
 
     def _steps(self) -> list[int]:
-        paths = self._folder.iterdir() if self._folder.exists() else []
-        # A bucket cannot rename a folder, so there Orbax marks a finished one instead.
-        return sorted(
-            int(path.name)
-            for path in paths
-            if path.name.isdecimal() and (not files.is_bucket(path) or (path / "commit_success.txt").exists())
-        )
-
-    def _remove_unfinished(self) -> None:
-        for path in self._folder.glob("*.orbax-checkpoint-tmp*"):
-            path.rmtree(missing_ok=True)
+        return sorted(self._manager.all_steps())
 
 
 class _Damaged(UserError):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 from typing import Any, NamedTuple
 
@@ -10,16 +11,18 @@ import jax
 import numpy as np
 from etils import epath
 
-from faceage_jax import runtime
+from faceage_jax import allocator, distribution
+from faceage_jax.distributed import hosts, mesh
+from faceage_jax.distributed.interrupts import Request, Requests
+from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Diverged, Preempted, UserError
+from faceage_jax.inference.batched import estimate_rows, over_rows
 from faceage_jax.models.weights import Weights, blank_model, weights_of
-from faceage_jax.training import hosts, mesh
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
-from faceage_jax.training.monitor import Monitor
-from faceage_jax.training.plan import Plan
-from faceage_jax.training.requests import Request, Requests
+from faceage_jax.training.job import Job
+from faceage_jax.training.monitor import Callback, Monitor
+from faceage_jax.training.selection import CrossPicked
 from faceage_jax.training.step import RunConstants, TrainState, compiled
-from faceage_jax.training.sweep import sweep
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +37,22 @@ class Progress:
 
     @property
     def best(self) -> dict[str, float]:
-        return min(self.history, key=lambda record: record["validation_error"])
+        """Without validation, the last epoch."""
+        return min(self.history, key=lambda record: record.get("validation_error", -record["epoch"]))
 
 
 class Fitted(NamedTuple):
     weights: Weights  # Of the epoch with the lowest validation error, on the host.
+    picked: CrossPicked
     progress: Progress
     resumed_from_step: int
     speed: dict[str, float]
 
 
-def fit(plan: Plan, workdir: epath.Path) -> Fitted:
+def fit(job: Job, workdir: epath.Path, callback: Callback | None) -> Fitted:
     """Trains to the end, from the newest checkpoint if there is one. The test set is not touched."""
     with contextlib.closing(Checkpoints(workdir / "checkpoints")) as checkpoints:
-        loop = _Loop(plan, workdir, checkpoints)
+        loop = _Loop(job, workdir, checkpoints, callback)
         with contextlib.closing(loop.monitor):
             try:
                 return loop.run()
@@ -55,8 +60,8 @@ def fit(plan: Plan, workdir: epath.Path) -> Fitted:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
                 raise UserError(
-                    f"A batch of {plan.config.batch} does not fit in memory. Add --config.runtime.remat=true, "
-                    f"or --config.runtime.accumulate={2 * plan.steps.accumulate}."
+                    f"A batch of {job.config.batch} does not fit in memory. Add --config.runtime.remat=true, "
+                    f"or --config.runtime.accumulate={2 * job.steps.accumulate}."
                 ) from error
 
 
@@ -66,49 +71,58 @@ def steps_ahead() -> int:
 
 
 class _Loop:
-    def __init__(self, plan: Plan, workdir: epath.Path, checkpoints: Checkpoints) -> None:
-        self.plan, self.checkpoints, self.config = plan, checkpoints, plan.config
-        self.compiled = compiled(plan.steps)
-        self.head = blank_model(plan.architecture).head
+    def __init__(self, job: Job, workdir: epath.Path, checkpoints: Checkpoints, callback: Callback | None) -> None:
+        self.job, self.checkpoints, self.config = job, checkpoints, job.config
+        self.compiled = compiled(job.steps)
+        self.head = blank_model(job.steps.architecture).head
+        self.picked = CrossPicked.empty(len(job.val))
         self.state, self.best, self.progress = self._start()
         self.saved_step = self.progress.step
-        self.steps = range(self.progress.step, self.config.epochs * plan.steps_per_epoch)
+        self.steps = range(self.progress.step, self.config.epochs * job.steps_per_epoch)
         settings = self.config.runtime
         self.requests = Requests(settings.checkpoint_minutes)
-        self.monitor = Monitor(workdir, self.steps, self.config.batch, settings.log_steps, settings.profile_steps)
+        self.monitor = Monitor(
+            workdir, self.steps, self.config.batch, settings.log_steps, settings.profile_steps, callback
+        )
         self.in_flight: collections.deque[Any] = collections.deque()
-        self.freed_memory = runtime.FreedMemory()
+        self.freed_memory = allocator.FreedMemory()
 
     def run(self) -> Fitted:
-        plan, config = self.plan, self.config
+        job, config = self.job, self.config
         constants = mesh.replicate(RunConstants(np.uint32(config.seed), np.int32(self.steps.stop)))
-        with plan.pipeline.training(plan.split.train, self.steps, config.seed, plan.augment) as batches:
+        with job.pipeline.training(job.train, job.targets, self.steps, config.seed, job.augment) as batches:
             for step, batch in self.monitor.timed_input(batches):
-                requests = np.full(len(batch.ages), self.requests.current(), np.uint8)
+                requests = np.full(len(batch.labels), self.requests.current(), np.uint8)
                 self.state, *report = self.compiled.train(self.state, *mesh.shard((batch, requests)), constants)
                 self.in_flight.append(report)
                 self._after_step(step + 1)
         self.checkpoints.wait()
-        return Fitted(self.best, self.progress, self.steps.start, self.monitor.speed())
+        return Fitted(self.best, self.picked, self.progress, self.steps.start, self.monitor.speed())
 
     def _after_step(self, done: int) -> None:
         def every(steps: int) -> bool:
             return steps > 0 and done % steps == 0
 
-        validates = every(self.plan.steps_per_epoch)
+        validates = every(self.job.steps_per_epoch)
         refits = every(self.head.refit_every) or (
             self.head.refit_every and validates and self.config.refit_before_validation
         )
         saves = every(self.config.runtime.checkpoint_steps) or done == self.steps.stop
+        per_epoch, optimizer = self.job.steps_per_epoch, self.config.optimizer
+        checks = (
+            optimizer.schedule == "plateau" and done * optimizer.plateau_checks % per_epoch < optimizer.plateau_checks
+        )
         first = done == self.steps.start + 1
         request = self._read_results(leave=0 if first else steps_ahead())
         self.freed_memory.release_surplus()
-        if validates or refits or saves or request:
+        if validates or checks or refits or saves or request:
             request = max(request, self._read_results(leave=0))
         if refits:
             with self.monitor.timing("refit"):
                 self._refit()
         if validates:
+            self._end_epoch()
+        elif checks:
             self._validate()
         if saves or request:
             with self.monitor.timing("checkpoint"):
@@ -131,32 +145,39 @@ class _Loop:
         return highest
 
     def _refit(self) -> None:
-        wanted, train = self.head.refit_samples, self.plan.split.train
+        wanted, train = self.head.refit_samples, self.job.train
         rows = np.random.default_rng([self.config.seed, self.progress.step, 1]).permutation(train)[:wanted]
-        outputs = sweep(self.compiled.outputs, self.state.weights, self.plan.pipeline, rows)
+        outputs = over_rows(functools.partial(self.compiled.outputs, self.state.weights), self.job.pipeline, rows)
         # Padded to one length, so that a small fold compiles nothing new.
         padded = np.arange(wanted) % len(rows)
-        samples = outputs[padded], self.plan.dataset.ages[rows][padded], np.arange(wanted) < len(rows)
+        samples = outputs[padded], self.job.targets[rows][padded], np.arange(wanted) < len(rows)
         state = self.compiled.refit(self.state.weights, *mesh.replicate(samples))
         self.state = self.state._replace(weights=self.state.weights._replace(state=state))
 
-    def _validate(self) -> None:
-        plan, progress = self.plan, self.progress
+    def _validate(self) -> Estimate:
+        job = self.job
         with self.monitor.timing("validation"):
-            estimate = sweep(self.compiled.estimate, self.state.weights, plan.pipeline, plan.split.val)
+            estimate = estimate_rows(job.steps.architecture, self.state.weights.merged(), job.pipeline, job.val)
             self._require_finite("A validation estimate", estimate.probabilities)
-            misses = np.abs(estimate.age - plan.dataset.ages[plan.split.val])
-            in_groups = bool(plan.architecture.scale.groups)
-            error = float(np.mean(misses > 0 if in_groups else misses))
-            record = {name: total / plan.steps_per_epoch for name, total in progress.sums.items()}
-            record |= {"epoch": len(progress.history) + 1, "step": progress.step, "validation_error": error}
-            progress.history.append(record)
-            progress.sums = {}
-            if progress.best is record:
-                self.best = mesh.to_host(self.state.weights)
+            error = job.validation_misses(estimate).mean()
             plateau = self.compiled.after_validation(self.state.plateau, mesh.replicate(np.float32(error)))
             self.state = self.state._replace(plateau=plateau)
-        self.monitor.epoch_done(record, self.config.epochs, "error rate" if in_groups else "MAE")
+        return estimate
+
+    def _end_epoch(self) -> None:
+        job, progress = self.job, self.progress
+        record = {name: total / self.job.steps_per_epoch for name, total in progress.sums.items()}
+        record |= {"epoch": len(progress.history) + 1, "step": progress.step}
+        if len(job.val):
+            misses = job.validation_misses(estimate := self._validate())
+            spread = distribution.spread(estimate, job.steps.architecture.scale)
+            self.picked = self.picked.after_epoch(spread, misses, job.people[job.val])
+            record["validation_error"] = float(misses.mean())
+        progress.history.append(record)
+        progress.sums = {}
+        if progress.best is record:
+            self.best = mesh.to_host(self.state.weights)
+        self.monitor.epoch_done(record, self.config.epochs, self.job.error_name)
 
     def _save(self) -> None:
         arrays = _by_path({"latest": mesh.to_host(self.state), "best": self.best})
@@ -164,25 +185,28 @@ class _Loop:
             # The plateau's best value starts at infinity, and is the one scalar that may be.
             if array.ndim:
                 self._require_finite("A weight", array)
+        arrays |= self.picked._asdict() if len(self.job.val) else {}
         self.checkpoints.save(self.progress.step, Checkpoint(arrays, dataclasses.asdict(self.progress)))
         self.saved_step = self.progress.step
         self.requests.saved()
 
     def _start(self) -> tuple[TrainState, Weights, Progress]:
-        plan = self.plan
+        job = self.job
         checkpoint = self.checkpoints.restore_newest()
         if checkpoint is None:
-            ages = plan.dataset.ages[plan.split.train]
-            weights = mesh.to_host(hosts.together(lambda: plan.origin.weights(self.config.seed, ages)))
+            weights = mesh.to_host(hosts.together(job.first_weights))
             return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
 
-        blank = weights_of(blank_model(plan.architecture))
-        layout = {"latest": jax.eval_shape(plan.steps.begin, blank), "best": blank}
+        blank = weights_of(blank_model(job.steps.architecture))
+        layout = {"latest": jax.eval_shape(job.steps.begin, blank), "best": blank}
         if missing := _by_path(layout).keys() - checkpoint.arrays.keys():
             raise UserError(f"The checkpoint lacks {min(missing)}. Resume with the versions in config.json.")
         leaves = [np.asarray(checkpoint.arrays[path], leaf.dtype) for path, leaf in _by_path(layout).items()]
         restored = jax.tree.unflatten(jax.tree.structure(layout), leaves)
         progress = Progress(**checkpoint.progress)
+        self.picked = self.picked._replace(
+            **{name: checkpoint.arrays[name] for name in checkpoint.arrays.keys() & CrossPicked._fields}
+        )
         log.info("Resuming from step %d.", progress.step)
         return mesh.replicate(restored["latest"]), restored["best"], progress
 

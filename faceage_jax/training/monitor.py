@@ -4,16 +4,17 @@ import contextlib
 import datetime
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
 from etils import epath
 
-from faceage_jax.training import hosts
+from faceage_jax.distributed import hosts
 from faceage_jax.training.events import Events
 
 Item = TypeVar("Item")
+Callback = Callable[[int, dict[str, float]], object]  # Gets a step and its scalars.
 
 _SECONDS_BETWEEN_LINES = 30
 _STEPS_BEFORE_PROFILE = 3  # Past compilation.
@@ -22,12 +23,20 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, workdir: epath.Path, steps: range, batch: int, log_steps: int, profile_steps: int) -> None:
+    def __init__(
+        self,
+        workdir: epath.Path,
+        steps: range,
+        batch: int,
+        log_steps: int,
+        profile_steps: int,
+        callback: Callback | None,
+    ) -> None:
         self._workdir, self._steps, self._batch, self._log_steps = workdir, steps, batch, max(1, log_steps)
         self._profiled = steps[_STEPS_BEFORE_PROFILE:][:profile_steps] if hosts.is_lead() else range(0)
         self._open = contextlib.ExitStack()
         self._trace = self._open.enter_context(contextlib.ExitStack())
-        self._events = None
+        self._events, self._callback = None, callback
         if hosts.is_lead():
             self._events = self._open.enter_context(contextlib.closing(Events(workdir, steps.start + 1)))
         self._step = steps.start
@@ -67,10 +76,8 @@ class Monitor:
 
     def epoch_done(self, record: dict[str, float], epochs: int, error_name: str) -> None:
         self._write(self._step, {f"epoch/{name}": record[name] for name in record.keys() - {"epoch", "step"}})
-        self._line(
-            f"epoch {record['epoch']}/{epochs}, loss {record['loss']:.4f}, "
-            f"validation {error_name} {record['validation_error']:.3f}"
-        )
+        error = f", validation {error_name} {record['validation_error']:.3f}" if "validation_error" in record else ""
+        self._line(f"epoch {record['epoch']}/{epochs}, loss {record['loss']:.4f}{error}")
 
     def speed(self) -> dict[str, float]:
         """Of this process's part of the run. Images per second leaves out the activities that are listed."""
@@ -94,3 +101,5 @@ class Monitor:
     def _write(self, step: int, values: dict[str, float]) -> None:
         if self._events:
             self._events.scalars(step, values)
+            if self._callback:
+                self._callback(step, values)

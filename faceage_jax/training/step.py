@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +10,12 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key, UInt8
 
-from faceage_jax import runtime
 from faceage_jax.data.pipeline import Batch
-from faceage_jax.models.interface import Compute, Estimate, Labels, Outputs
+from faceage_jax.distributed import mesh as meshes
+from faceage_jax.models.interface import Compute, Labels, Outputs
 from faceage_jax.models.model import AgeModel, Architecture, Images
-from faceage_jax.models.weights import Arrays, Weights, model_with, weights_of
-from faceage_jax.training import mesh as meshes
+from faceage_jax.models.weights import Arrays, Weights, model_with, roles, weights_of
+from faceage_jax.training import objective
 from faceage_jax.training.optimizer import OptimizerSpec
 
 Logs = dict[str, Float[Array, ""]]
@@ -42,41 +41,37 @@ class Steps:
 
     architecture: Architecture
     compute: Compute
-    optimizer: OptimizerSpec | None = None  # Scoring needs none.
+    optimizer: OptimizerSpec
     accumulate: int = 1
 
     def begin(self, weights: Weights) -> TrainState:
-        assert self.optimizer
-        moments = self.optimizer.transformation().init(weights.params)
+        moments = self.optimizer.transformation(roles(self.architecture)).init(weights.params)
         return TrainState(jnp.int32(0), weights, moments, self.optimizer.plateau().init(jnp.zeros(())))
 
     def train(
         self, state: TrainState, batch: Batch, requests: UInt8[Array, " batch"], run: RunConstants
     ) -> tuple[TrainState, Logs, UInt8[Array, ""]]:
         """`requests` ride along with the batch, so that every host learns of any host's at the same step."""
-        assert self.optimizer
         params = state.weights.params
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(run.seed), state.step), len(batch.ages))
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(run.seed), state.step), len(batch.labels))
         gradients, model_state, logs = self._gradients(state.weights, batch, keys)
         rate = self.optimizer.rate((state.step + 0.5) / run.total_steps) * state.plateau.scale
-        updates, moments = self.optimizer.transformation().update(gradients, state.moments, params)
+        updates, moments = self.optimizer.transformation(roles(self.architecture)).update(
+            gradients, state.moments, params
+        )
         weights = Weights(optax.tree.add_scale(params, rate, updates), model_state)
         logs |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients)}
         return TrainState(state.step + 1, weights, moments, state.plateau), logs, requests.max()
 
     def after_validation(self, plateau: Any, error: Float[Array, ""]) -> Any:
-        assert self.optimizer
         return self.optimizer.plateau().update((), plateau, value=error)[1]
-
-    def estimate(self, weights: Weights, images: Images) -> Estimate:
-        return self._model(weights).estimate(images)
 
     def outputs(self, weights: Weights, images: Images) -> Outputs:
         return self._model(weights)(images)[0]
 
-    def refit(self, weights: Weights, outputs: Outputs, ages: Labels, mask: Bool[Array, " batch"]) -> Arrays:
+    def refit(self, weights: Weights, outputs: Outputs, labels: Labels, mask: Bool[Array, " batch"]) -> Arrays:
         model = self._model(weights)
-        model.head.refit(outputs, ages, mask)
+        model.head.refit(outputs, labels, mask)
         return weights_of(model).state
 
     def _gradients(self, weights: Weights, batch: Batch, keys: Key[Array, " batch"]) -> tuple[Arrays, Arrays, Logs]:
@@ -100,35 +95,22 @@ class Steps:
         self, params: Arrays, state: Arrays, batch: Any, keys: Key[Array, " batch"]
     ) -> tuple[Float[Array, ""], tuple[Arrays, Logs]]:
         model = self._model(Weights(params, state))
-        outputs, features = model(batch.images, keys)
-        loss = model.head.loss(outputs, batch.ages).mean() + features.penalty
-        return loss, (weights_of(model).state, {"loss": loss, **(features.logs or {})})
+        logs = objective.losses(model, batch.images, batch.labels, keys)
+        return logs["loss"], (weights_of(model).state, logs)
 
     def _model(self, weights: Weights) -> AgeModel:
         return model_with(self.architecture, self.compute, weights.merged())
 
 
 class Compiled:
-    """`Steps` over a mesh: batches are sharded, and everything else, results too, is on every device."""
+    """`Steps` over a mesh."""
 
     def __init__(self, steps: Steps, mesh: Mesh) -> None:
-        whole, shared_out = meshes.replicated(mesh), meshes.by_batch(mesh)
-
-        def jit(function: Callable[..., Any], inputs: Any = whole, **options: Any) -> Any:
-            return jax.jit(
-                function,
-                in_shardings=inputs,
-                out_shardings=whole,
-                compiler_options=runtime.compiler_options(),
-                **options,
-            )
-
-        self.begin = jit(steps.begin, donate_argnums=0)
-        self.train = jit(steps.train, (whole, shared_out, shared_out, whole), donate_argnums=0)
-        self.after_validation = jit(steps.after_validation)
-        self.estimate = jit(steps.estimate, (whole, shared_out))
-        self.outputs = jit(steps.outputs, (whole, shared_out))
-        self.refit = jit(steps.refit)
+        self.begin = meshes.jit(steps.begin, mesh, donate_argnums=0)
+        self.train = meshes.jit(steps.train, mesh, (False, True, True, False), donate_argnums=0)
+        self.after_validation = meshes.jit(steps.after_validation, mesh)
+        self.outputs = meshes.jit(steps.outputs, mesh, (False, True))
+        self.refit = meshes.jit(steps.refit, mesh)
 
 
 @functools.cache

@@ -1,0 +1,46 @@
+"""Keeping glibc from slowing a CPU's steps. Only the commands change its settings."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_TOLERATED_GROWTH = 1.15
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, where JAX can only run on the CPU.
+
+    XLA allocates a step's scratch memory anew on every call. By default glibc hands it back to the kernel
+    each time, and faulting it in again takes about a quarter of a training step. Call this before any
+    thread starts: a thread's own arena cannot hold a block that large.
+    """
+    plugins = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    if platform.libc_ver()[0] == "glibc" and (not plugins or os.environ.get("JAX_PLATFORMS") == "cpu"):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+class FreedMemory:
+    """Hands glibc's free blocks back when there are more of them than a step has any use for.
+
+    Compiling leaves such blocks. So can a step: glibc asks for a little extra to align the scratch block,
+    and so the last step's block is too small whenever the bytes beside it are taken.
+    """
+
+    def __init__(self) -> None:
+        self._on_glibc = platform.libc_ver()[0] == "glibc"
+        self._needed_pages: int | None = 0  # None after a release: the next step shows what it needs.
+
+    def release_surplus(self) -> None:
+        """Call it after every step."""
+        if not self._on_glibc:
+            return
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        if self._needed_pages is None:
+            self._needed_pages = resident_pages
+        elif resident_pages > _TOLERATED_GROWTH * self._needed_pages:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._needed_pages = None

@@ -1,0 +1,87 @@
+"""Training and evaluating from Python. The commands of the same names are shells over these."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from faceage_jax import files, xla
+from faceage_jax.data.dataset import data_root
+from faceage_jax.errors import UserError
+from faceage_jax.experiments import all_folds, one_run, score_model
+from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import Plan, make_plan
+from faceage_jax.library_call import library_call
+from faceage_jax.training.monitor import Callback
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    workdir: Path | epath.Path  # The second in a bucket.
+    metrics: dict[str, Any] = dataclasses.field(repr=False)  # What metrics.json holds.
+
+
+def train(
+    config: PathLike,
+    *,
+    workdir: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data_dir: PathLike | None = None,
+    callback: Callback | None = None,
+) -> Run:
+    """Trains one model and scores it, or resumes doing so.
+
+    `config` is as for the command, such as "abc_swin:dataset=mine". `overrides` sets any field by its dotted name.
+    `callback(step, scalars)` gets what TensorBoard gets.
+    """
+    with _planned(config, overrides, workdir, data_dir) as plan:
+        return _run(*one_run.train(plan, workdir, callback))
+
+
+def evaluate(
+    config: PathLike | None = None,
+    *,
+    workdir: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data_dir: PathLike | None = None,
+    callback: Callback | None = None,
+    folds: str | Iterable[int] | None = None,
+    model: PathLike | None = None,
+    dataset: str | None = None,
+    unrelated_ids: bool = False,
+) -> Run:
+    """Trains and pools the `folds` of a `config` (all by default), or scores a trained `model` on a `dataset`."""
+    if model is None:
+        if config is None or dataset or unrelated_ids:
+            raise UserError(
+                "Give a config, or a model and a data set. A config names its own data set, as in "
+                "abc_swin:dataset=NAME, and has its own field unrelated_ids."
+            )
+        with _planned(config, overrides, workdir, data_dir) as plan:
+            return _run(*all_folds.evaluate(plan, folds, workdir, callback))
+    if not dataset or config or overrides or folds is not None:
+        raise UserError("Scoring a model needs --dataset=NAME, and takes no config and no folds.")
+    with library_call(), xla.compilation_cache():
+        return _run(*score_model.score(model, dataset, data_root(data_dir), workdir, unrelated_ids))
+
+
+@contextlib.contextmanager
+def _planned(
+    named: PathLike, overrides: Mapping[str, Any] | None, workdir: PathLike | None, data_dir: PathLike | None
+) -> Iterator[Plan]:
+    with library_call():
+        stored = workdirs.stored_run(workdir)
+        config = load_config(os.fspath(named), overrides, kept=stored.get("kept"))
+        with xla.compilation_cache(config.runtime.compilation_cache):
+            yield make_plan(config, data_root(data_dir), stored)
+
+
+def _run(workdir: epath.Path, metrics: dict[str, Any]) -> Run:
+    return Run(workdir if files.is_bucket(workdir) else Path(workdir), metrics)

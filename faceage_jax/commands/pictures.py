@@ -1,0 +1,85 @@
+"""Annotated copies of photos, and pictures of explanations."""
+
+import collections
+import io
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+
+from faceage_jax.ages import AgeScale
+from faceage_jax.faces.decode import Rgb
+from faceage_jax.inference.estimator import Face
+from faceage_jax.inference.explain import Explanation
+
+_YELLOW = (0, 210, 255)
+_PATHS_SHOWN = 15
+
+
+class PictureFolder:
+    """Only ever creates files, so no input, and nothing else, is overwritten."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._numbers: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
+
+    def add(self, stem: str, suffix: str, content: bytes) -> Path:
+        stem = stem.encode(errors="replace")[:200].decode(errors="ignore")  # Leaves room for the suffix.
+        while True:
+            number = next(self._numbers[stem + suffix])
+            path = self._folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}"
+            try:
+                with path.open("xb") as file:
+                    file.write(content)
+                return path
+            except FileExistsError:
+                continue
+
+
+def caption(face: Face) -> str:
+    return str(face.group) if face.age is None else f"{face.age:.0f} ({face.low:.0f}-{face.high:.0f})"
+
+
+def annotated_jpeg(photo: Rgb, faces: list[Face]) -> bytes:
+    canvas = cv2.cvtColor(photo, cv2.COLOR_RGB2BGR)
+    for face in faces:
+        x, y, w, h = face.box
+        size, line = max(0.4, w / 250), max(1, w // 120)
+        (width, height), below = cv2.getTextSize(caption(face), cv2.FONT_HERSHEY_SIMPLEX, size, line)
+        top = max(0, y - height - 2 * below)
+        cv2.rectangle(canvas, (x, y), (x + w, y + h), _YELLOW, line)
+        cv2.rectangle(canvas, (x, top), (x + width + 2 * line, top + height + 2 * below), _YELLOW, cv2.FILLED)
+        origin = (x + line, top + height + below)
+        cv2.putText(canvas, caption(face), origin, cv2.FONT_HERSHEY_SIMPLEX, size, (0, 0, 0), line, cv2.LINE_AA)
+    return cv2.imencode(".jpg", canvas)[1].tobytes()
+
+
+def explanation_png(face: Face, explanation: Explanation, scale: AgeScale) -> bytes:
+    from matplotlib.figure import Figure  # Slow to import, and only this needs it.
+
+    maps = [] if explanation.head_maps is None else list(explanation.head_maps)
+    count = 2 + len(maps) + bool(explanation.paths)
+    figure, png = Figure((2.8 * count, 3), layout="constrained"), io.BytesIO()
+    first, distribution, *rest = figure.subplots(1, count)
+    first.imshow(face.aligned)
+    first.set_title(caption(face))
+    distribution.bar(scale.groups or range(scale.first, scale.last + 1), face.probabilities, width=1)
+    distribution.tick_params("x", rotation=45 if scale.groups else 0)
+    distribution.set(title="distribution over ages", yticks=[])
+    for number, (axes, energy) in enumerate(zip(rest, maps, strict=False), start=1):
+        axes.imshow(face.aligned.mean(-1), cmap="gray", extent=(0, 1, 0, 1))
+        axes.imshow(energy, cmap="inferno", alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="bilinear")
+        axes.set_title(f"ABC head {number}")
+    if explanation.paths:
+        lines = [
+            f"{path.tree} {path.turns} {path.probability:4.0%} {path.leaf_age:5.1f} ±{path.leaf_spread:.1f}"
+            for path in sorted(explanation.paths, key=lambda path: -path.probability)[:_PATHS_SHOWN]
+        ]
+        rest[-1].text(0, 1, "\n".join(lines), family="monospace", size=9, va="top")
+        rest[-1].set_title("tree, path, probability, leaf age", size=10)
+    for axes in (first, *rest):
+        axes.set_axis_off()
+    figure.savefig(png, format="png")
+    return png.getvalue()

@@ -1,0 +1,26 @@
+"""What `train` and `evaluate` do to their process, and how they print."""
+
+import argparse
+import logging
+from typing import Any
+
+from faceage_jax import api, xla
+from faceage_jax.distributed import hosts, interrupts
+from faceage_jax.scoring.headline import headline
+
+
+def start(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the arguments that both commands pass on."""
+    if args.config:
+        interrupts.stop_on_sigterm()
+    xla.dispatch_in_turn()
+    hosts.join(args.cluster, args.coordinator, args.num_processes, args.process_id)
+    if not hosts.is_lead():
+        logging.getLogger("faceage_jax").setLevel(logging.ERROR)
+    return {name: getattr(args, name) for name in ("config", "workdir", "overrides", "data_dir")}
+
+
+def show(run: api.Run) -> int:
+    if hosts.is_lead():
+        print(*headline(run.metrics), f"Results are in {run.workdir}", sep="\n")
+    return 0

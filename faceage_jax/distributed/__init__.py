@@ -1,0 +1,1 @@
+"""Hosts, devices, and stopping them all at one step."""

@@ -1,0 +1,71 @@
+"""Data parallelism: every device holds the weights and takes a share of the batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from faceage_jax import wording, xla
+from faceage_jax.errors import UserError
+
+Tree = TypeVar("Tree")
+
+
+@functools.cache
+def all_devices() -> Mesh:
+    # Host by host, so that host h holds the h-th slice of a batch.
+    return Mesh(np.array(sorted(jax.devices(), key=lambda device: (device.process_index, device.id))), ("data",))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_batch(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec("data"))
+
+
+def jit(function: Callable[..., Any], mesh: Mesh, batches: tuple[bool, ...] = (), **options: Any) -> Any:
+    """`batches` marks the arguments that are sharded. All else, results too, is on every device."""
+    inputs = tuple(by_batch(mesh) if sharded else replicated(mesh) for sharded in batches) or replicated(mesh)
+    options |= {"in_shardings": inputs, "out_shardings": replicated(mesh), "compiler_options": xla.compiler_options()}
+    return jax.jit(function, **options)
+
+
+def replicate(tree: Tree) -> Tree:
+    """Copies host arrays, the same on every host, to every device."""
+    # A CPU device may adopt a host array's memory, which a donating step would then overwrite.
+    return jax.tree.map(lambda leaf: _from_hosts(replicated(all_devices()), np.array(leaf)), tree)
+
+
+def shard(tree: Tree) -> Tree:
+    """Joins each host's share into one global batch."""
+    return jax.tree.map(lambda leaf: _from_hosts(by_batch(all_devices()), leaf), tree)
+
+
+def to_host(tree: Tree) -> Tree:
+    """Copies that later steps leave alone."""
+    return jax.tree.map(np.array, tree)
+
+
+def check_batch(batch: int, accumulate: int) -> None:
+    if accumulate < 1:
+        raise UserError(f"runtime.accumulate is {accumulate}. Set it to 1 or more.")
+    multiple = jax.device_count() * accumulate
+    if batch % multiple:
+        below = batch - batch % multiple
+        over = wording.count_of(jax.device_count(), "device")
+        over += f" and {accumulate} micro-batches" if accumulate > 1 else ""
+        sizes = " or ".join(f"batch={size}" for size in (below, below + multiple) if size)
+        raise UserError(f"A batch of {batch} does not divide over {over}. Use a multiple of {multiple}: {sizes}.")
+
+
+def describe() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind} on {wording.count_of(jax.process_count(), 'host')}"
+
+
+def _from_hosts(sharding: NamedSharding, local: Any) -> jax.Array:
+    return jax.make_array_from_process_local_data(sharding, local)

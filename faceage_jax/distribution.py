@@ -1,0 +1,59 @@
+"""What is read off a distribution over ages, for every head. It takes JAX's arrays, traced or not, and NumPy's."""
+
+from typing import Any, NamedTuple
+
+from jaxtyping import Bool, Float, Int
+
+from faceage_jax.ages import AgeScale, group_ranges
+
+Years = Float[Any, " faces"]
+Probabilities = Float[Any, "faces bins"]
+
+COVERAGE = 0.9
+_MIN_REACH = 0.5  # Years.
+
+
+class Estimate(NamedTuple):
+    """In the units of the model's scale: years, or the index of an age group."""
+
+    age: Years
+    probabilities: Probabilities
+
+
+class Spread(NamedTuple):
+    """An estimate, and how far it is from the 5% and 95% quantiles. Intervals need no more than this."""
+
+    age: Years
+    below: Years
+    above: Years
+
+
+def quantile(probabilities: Probabilities, level: float, scale: AgeScale) -> Years:
+    """With each age's mass spread evenly from half a year below it to half a year above."""
+    before = probabilities.cumsum(-1) - probabilities
+    return scale.first - 0.5 + ((level - before) / probabilities.clip(1e-9)).clip(0, 1).sum(-1)
+
+
+def median(probabilities: Probabilities, scale: AgeScale) -> Years:
+    return quantile(probabilities, 0.5, scale).clip(scale.first, scale.last)
+
+
+def mean(probabilities: Probabilities, scale: AgeScale) -> Years:
+    return (probabilities * scale.bins[None]).sum(-1)
+
+
+def spread(estimate: Estimate, scale: AgeScale) -> Spread:
+    age, tail = estimate.age, (1 - COVERAGE) / 2
+    low, high = (quantile(estimate.probabilities, level, scale) for level in (tail, 1 - tail))
+    return Spread(age, (age - low).clip(_MIN_REACH), (high - age).clip(_MIN_REACH))
+
+
+def bins_inside(ranges: Float[Any, "ranges 2"], scale: AgeScale) -> Bool[Any, "ranges bins"]:
+    return (ranges[:, :1] - 1 < scale.bins[None]) & (scale.bins[None] < ranges[:, 1:] + 1)
+
+
+def likeliest_group(probabilities: Probabilities, scale: AgeScale, groups: tuple[str, ...]) -> Int[Any, " faces"]:
+    """The index of the group with the most mass. A model of age groups answers among its own."""
+    if scale.groups:
+        return probabilities.argmax(-1)
+    return (probabilities @ bins_inside(group_ranges(groups), scale).T.astype("float32")).argmax(-1)

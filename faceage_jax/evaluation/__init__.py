@@ -1,1 +1,0 @@
-"""Scores, calibration, folds and the report."""

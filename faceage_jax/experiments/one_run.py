@@ -1,0 +1,163 @@
+"""One run from start to finish: train, calibrate on validation data, score the test set once, and save."""
+
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from faceage_jax import distribution, files, wording
+from faceage_jax.data.protocols import Split
+from faceage_jax.distributed import hosts, mesh
+from faceage_jax.distribution import Estimate
+from faceage_jax.errors import UserError
+from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.plan import Plan
+from faceage_jax.inference.batched import estimate_rows
+from faceage_jax.models.weights import Arrays
+from faceage_jax.scoring import results
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.metrics import score
+from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.stored import estimates_file, model_folder, split_file
+from faceage_jax.stored.estimates_file import Estimates
+from faceage_jax.training import loop
+from faceage_jax.training.monitor import Callback
+from faceage_jax.training.selection import CrossPicked
+
+log = logging.getLogger(__name__)
+
+
+def train(plan: Plan, named: workdirs.Named, callback: Callback | None) -> tuple[epath.Path, dict[str, Any]]:
+    workdir = workdirs.choose(named, plan.config.name, plan.dataset.name, plan.identity(plan.config.fold))
+    announce(plan, workdir)
+    metrics = run_fold(plan, plan.config.fold, workdir, callback, report=True)
+    if metrics is None:
+        raise UserError(f"Another run is live in {workdir}. Wait for it, stop it, or choose another --workdir.")
+    return workdir, metrics
+
+
+def announce(plan: Plan, workdir: epath.Path) -> None:
+    config, dataset = plan.config, plan.dataset
+    data = dataset.name + " (synthetic)" * dataset.description.synthetic
+    epochs = wording.count_of(config.epochs, "epoch")
+    log.info("Model: %s, %s; weights start from: %s", plan.architecture, plan.architecture.scale, plan.start.label)
+    log.info("Data: %s, %s, protocol %s", data, wording.count_of(len(dataset.rows), "image"), plan.protocol.name)
+    log.info("Recipe: %s, %s, batch %d, seed %d", config.recipe, epochs, config.batch, config.seed)
+    log.info("Devices: %s, %s", mesh.describe(), plan.steps.compute.dtype)
+    log.info("Workdir: %s", workdir)
+    for note in plan.notes():
+        log.warning("%s", note)
+
+
+def run_fold(
+    plan: Plan, fold: int, workdir: epath.Path, callback: Callback | None, report: bool
+) -> dict[str, Any] | None:
+    """The run's metrics, or None if another live process holds the workdir."""
+
+    def record() -> dict[str, Any]:
+        config = plan.config.to_dict() | {"fold": fold, "protocol": plan.protocol.name}
+        return {"config": config, "split": split_file.fingerprint(plan.split(fold))}
+
+    workdirs.claim(workdir, plan.identity(fold), record)
+    with workdirs.exclusive(workdir) as free:
+        if not free:
+            return None
+        if metrics := hosts.on_lead(lambda: _finished(plan, workdir)):
+            log.info("%s is finished already.", workdir)
+            return metrics
+        split = _own_split(plan, fold, workdir)
+        counts = (len(split[part]) for part in ("train", "val", "test"))
+        log.info("Fold %d: %d images to train on, %d to validate on, %d to test on", fold, *counts)
+        return _conclude(plan, fold, split, loop.fit(plan.job(split), workdir, callback), workdir, report)
+
+
+def estimate_again(plan: Plan, fold: int, workdir: epath.Path) -> None:
+    """Has a finished fold's model make its estimates file anew."""
+    split, model = _own_split(plan, fold, workdir), hosts.together(lambda: model_folder.load(workdir))
+    estimates, _ = _estimates(plan, split, model.arrays, CrossPicked.empty(len(split["val"])))
+    hosts.on_lead(lambda: estimates_file.write(workdir, estimates))
+
+
+def _finished(plan: Plan, workdir: epath.Path) -> dict[str, Any] | None:
+    if not (path := workdir / results.METRICS).exists():
+        return None
+    metrics = results.read(workdir)
+    with files.parsing(path):
+        return None if metrics["test_withheld"] and plan.config.runtime.score_test else metrics
+
+
+def _own_split(plan: Plan, fold: int, workdir: epath.Path) -> Split:
+    """The split that the run began with, whatever today's protocols would make of its data."""
+
+    def find() -> Split:
+        wanted = workdirs.read_record(workdir).get("split")
+        if split_file.fingerprint(split := split_file.read(workdir)) == wanted:
+            return split
+        if wanted not in (None, split_file.fingerprint(split := plan.split(fold))):
+            raise UserError(f"{workdir / split_file.NAME} is missing or changed. Restore it from a copy.")
+        if hosts.is_lead() and not (workdir / split_file.NAME).exists():
+            split_file.write(workdir, plan.dataset, split)
+        return split
+
+    return hosts.together(find)
+
+
+def _estimates(plan: Plan, split: Split, arrays: Arrays, picked: CrossPicked) -> tuple[Estimates, Estimate]:
+    """What is stored, and the kept epoch's estimates for validation."""
+    estimator = functools.partial(estimate_rows, plan.architecture, mesh.replicate(arrays), plan.pipeline)
+    val = split["val"]
+    test = split["test"] if plan.config.runtime.score_test else val[:0]
+    validation = estimator(val)
+    spread = np.array(picked.or_else(distribution.spread(validation, plan.architecture.scale)))
+    new = ~plan.known.trained[val]
+    return Estimates(test, *estimator(test), val[new], spread[:, new]), validation
+
+
+def _conclude(
+    plan: Plan, fold: int, split: Split, fitted: loop.Fitted, workdir: epath.Path, report: bool
+) -> dict[str, Any]:
+    dataset, scale, notes = plan.dataset, plan.architecture.scale, plan.notes()
+    estimates, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked)
+    calibration = plan.calibration(estimates.calibration_rows, estimates.calibration_spread)
+    predictions = plan.predictions(estimates, calibration, fold)
+    record = results.FoldRecord.of(
+        fold,
+        dataset,
+        split,
+        leaked_share=plan.protocol.leaked_share(split),
+        constant_guess=float(np.median(dataset.labels[split["train"]].mean(1))),
+        best_epoch=int(fitted.progress.best["epoch"]),
+        history=fitted.progress.history,
+    )
+    if not record.val and plan.config.validation_share != 0:
+        notes.append("The model in init trained on everyone who could have validated. Add photos of new people.")
+    metrics = results.compose(plan.description(), predictions, [record.under(calibration)], len(plan.protocol), notes)
+    if record.val:
+        scores = score(Predictions.of(dataset, split["val"], validation, Calibration(), scale, fold))
+        metrics["validation"] = {
+            key: scores[key] for key in ("count", "people", "mae", "exact", "inside") if key in scores
+        }
+    metrics |= {
+        "test_withheld": not plan.config.runtime.score_test,
+        "resumed_from_step": fitted.resumed_from_step,
+        "speed": fitted.speed,
+    }
+
+    def save() -> None:
+        model_folder.save(
+            workdir / "model",
+            plan.architecture,
+            fitted.weights,
+            plan.pipeline.alignment,
+            calibration,
+            dataset.description.groups,
+            plan.start.seen.plus(dataset, split),
+            metrics,
+        )
+        estimates_file.write(workdir, estimates)
+        results.write(workdir, metrics, predictions, dataset, report=report, faces=plan.config.runtime.report_faces)
+
+    hosts.on_lead(save)
+    return metrics

@@ -1,0 +1,217 @@
+"""A config and its data set, checked and resolved into everything that a run needs, before any compiling."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from flax import nnx
+from jaxtyping import Float
+from ml_collections import ConfigDict
+
+from faceage_jax import parallel, wording
+from faceage_jax.ages import OLDEST, AgeScale, range_name, typical_ages
+from faceage_jax.data import demo, likenesses
+from faceage_jax.data.augment import Augmentation
+from faceage_jax.data.dataset import Dataset, open_dataset
+from faceage_jax.data.pipeline import Pipeline
+from faceage_jax.data.protocols import Indices, Known, Protocol, Split
+from faceage_jax.distributed import hosts, mesh
+from faceage_jax.distribution import Estimate, Spread
+from faceage_jax.errors import UserError
+from faceage_jax.experiments.starting_point import StartingPoint
+from faceage_jax.faces.align import MAX_ZOOM, Alignment
+from faceage_jax.models import registry
+from faceage_jax.models.interface import Compute
+from faceage_jax.models.model import Architecture
+from faceage_jax.models.weights import Weights, blank_model
+from faceage_jax.scoring.calibration import Calibration, Evidence
+from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.stored import migrations
+from faceage_jax.stored.estimates_file import Estimates
+from faceage_jax.training.job import Job
+from faceage_jax.training.optimizer import OptimizerSpec
+from faceage_jax.training.step import Steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: ConfigDict
+    dataset: Dataset
+    protocol: Protocol
+    start: StartingPoint
+    steps: Steps
+    pipeline: Pipeline
+    augment: Augmentation
+    known: Known  # To the model in `init`.
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.steps.architecture
+
+    def split(self, fold: int) -> Split:
+        split = self.protocol.split(fold, self.known)
+        if self.steps.optimizer.schedule == "plateau" and not len(split["val"]):
+            raise UserError("The plateau schedule needs validation photos, and this run has none. Choose another.")
+        return split
+
+    def job(self, split: Split) -> Job:
+        targets = self.architecture.scale.targets(self.dataset.labels)
+
+        def first_weights() -> Weights:
+            return self.start.weights(self.config.seed, typical_ages(targets[split["train"]]))
+
+        return Job(
+            self.config,
+            self.steps,
+            self.pipeline,
+            self.augment,
+            split["train"],
+            split["val"],
+            self.protocol.same.person,
+            targets,
+            first_weights,
+        )
+
+    def calibration(self, rows: Indices, spread: Float[np.ndarray, "3 rows"]) -> Calibration:
+        evidence = Evidence(Spread(*spread), self.dataset.labels[rows], self.protocol.same.person[rows])
+        return Calibration.fit(evidence, self.architecture.scale)
+
+    def predictions(self, estimates: Estimates, calibration: Calibration, fold: int) -> Predictions | None:
+        rows, estimate = estimates.test_rows, Estimate(estimates.test_age, estimates.test_probabilities)
+        return (
+            Predictions.of(self.dataset, rows, estimate, calibration, self.architecture.scale, fold)
+            if len(rows)
+            else None
+        )
+
+    def identity(self, fold: int | str) -> dict[str, Any]:
+        """What makes two runs the same run: contents, never names or paths."""
+        config = self.config
+        return {
+            "model": self.architecture.to_json(),
+            "init": self.start.digest,
+            "data": self.dataset.fingerprint,
+            "protocol": self.protocol.name,
+            "fold": fold,
+            **{key: config[key] for key in ("recipe", "epochs", "batch", "seed")},
+            **{
+                key: config[key]
+                for key in ("refit_before_validation", "unrelated_ids", "face_zoom", "validation_share")
+            },
+            **{key: config[key].to_dict() for key in ("optimizer", "augment")},
+        }
+
+    def description(self) -> dict[str, Any]:
+        """For people: it heads results, reports and the model card."""
+        return {
+            "name": self.config.name,
+            "model": str(self.architecture),
+            "init": self.start.label,
+            "dataset": self.dataset.name,
+            "synthetic": self.dataset.description.synthetic,
+            "protocol": self.protocol.name,
+            **{key: self.config[key] for key in ("recipe", "epochs", "batch", "seed")},
+            "dtype": self.steps.compute.dtype,
+            "accumulate": self.steps.accumulate,
+        }
+
+    def notes(self) -> list[str]:
+        """Ways in which this run is not what its name suggests."""
+        notes = [note for note in (self.config.note, *self.known.notes) if note]
+        if self.steps.accumulate > 1 and nnx.state(blank_model(self.architecture), nnx.BatchStat):
+            notes.append(
+                f"With accumulation, BatchNorm sees a micro-batch of {self.config.batch // self.steps.accumulate} "
+                f"images, not the batch of {self.config.batch}."
+            )
+        return notes
+
+
+def make_plan(config: ConfigDict, data_root: epath.Path, stored: dict[str, Any] | None = None) -> Plan:
+    """`stored` is the record of the run that is being resumed."""
+    mesh.check_batch(config.batch, config.runtime.accumulate)
+    augment = Augmentation(**config.augment)
+    if not 1 <= config.face_zoom <= MAX_ZOOM:
+        raise UserError(f"face_zoom is {config.face_zoom}. Set it from 1 to {MAX_ZOOM:g}.")
+    steps_of(config, AgeScale())  # So that a mistake in the config shows before any data is read or drawn.
+
+    hosts.on_lead(lambda: demo.draw_if_needed(config.dataset, data_root))  # First alone: a bucket has no lock.
+    return hosts.together(lambda: _with_data(config, open_dataset(config.dataset, data_root), augment, stored or {}))
+
+
+def _with_data(config: ConfigDict, dataset: Dataset, augment: Augmentation, stored: dict[str, Any]) -> Plan:
+    name = config.protocol or dataset.description.protocol
+    protocol = migrations.protocol_of(stored, name, dataset) or Protocol(
+        name, dataset.rows, likenesses.sameness(dataset), dataset.description.public, config.validation_share
+    )
+    protocol.check_fold(config.fold)
+    steps = steps_of(config, _scale(config, dataset))
+    pipeline = host_pipeline(
+        dataset,
+        dataset.description.alignment.zoomed(config.face_zoom),
+        config.res,
+        config.batch,
+        config.runtime.workers,
+    )
+    start = StartingPoint(config.init, steps.architecture)
+    known = start.seen.recognises(dataset, protocol.same, config.unrelated_ids)
+    if known.seen.all() and protocol.name != "all":
+        raise UserError(
+            f"The model in init has seen everyone in {dataset.name}, so nothing could be scored. If equal subject "
+            "ids stand for other people, add --config.unrelated_ids=true. To train without a score, use protocol=all."
+        )
+    return Plan(config, dataset, protocol, start, steps, pipeline, augment, known)
+
+
+def steps_of(config: ConfigDict, scale: AgeScale) -> Steps:
+    backbone, head = _part(config, "backbone"), _part(config, "head")
+    return Steps(
+        Architecture(backbone, head, config.res, scale, config.model.flip_average, config.model.median),
+        Compute(_compute_type(config.runtime.dtype), config.runtime.remat),
+        OptimizerSpec(**config.optimizer),
+        config.runtime.accumulate,
+    )
+
+
+def _compute_type(named: str) -> str:
+    if named not in ("auto", "float32", "bfloat16"):
+        raise UserError(f"runtime.dtype is {named!r}. Choose auto, float32 or bfloat16.")
+    if named == "auto":
+        return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return named
+
+
+def host_pipeline(dataset: Dataset, alignment: Alignment, res: int, batch: int, workers: int = 0) -> Pipeline:
+    workers = workers or (1 if jax.default_backend() == "cpu" else min(16, parallel.core_count()))
+    return Pipeline(dataset, alignment, res, batch, jax.process_index(), jax.process_count(), workers)
+
+
+def _part(config: ConfigDict, part: str) -> Any:
+    name, specs = config.model[part], registry.specs(part)
+    if name not in specs:
+        raise UserError(f"model.{part} is {name!r}. Choose from {', '.join(specs)}.")
+    sized = any(field.name == "size" for field in dataclasses.fields(specs[name]))
+    return specs[name](**config.model[name], **{"size": config.size} if sized else {})
+
+
+def _scale(config: ConfigDict, dataset: Dataset) -> AgeScale:
+    own, first, last = dataset.description.scale, config.model.min_age, config.model.max_age
+    if config.model.classes and dataset.description.groups:
+        if first is not None or last is not None:
+            raise UserError(f"{dataset.name} is trained as age groups. Leave model.min_age and max_age unset.")
+        return AgeScale.of_groups(dataset.description.groups)
+    scale = AgeScale(own.first if first is None else first, own.last if last is None else last)
+    if not 0 <= scale.first < scale.last <= OLDEST:
+        raise UserError(f"model.min_age and max_age give {scale}. Set them in order, within 0-{OLDEST}.")
+    low, high = dataset.labels.T
+    outside = np.flatnonzero((high < scale.first) | (low > scale.last)).tolist()
+    if outside:
+        examples = [f"{dataset.rows[index].path} ({range_name(low[index], high[index])})" for index in outside]
+        raise UserError(
+            f"{dataset.name} has {wording.count_of(len(outside), 'label')} outside the model's {scale}: "
+            f"{wording.some_of(examples, 3)}. Widen the range with --config.model.min_age="
+            f"{math.floor(np.nanmin(high))} --config.model.max_age={math.ceil(np.nanmax(low))}."
+        )
+    return scale

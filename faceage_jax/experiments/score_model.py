@@ -1,0 +1,84 @@
+"""Scoring a trained model on any prepared data set, without what it trained on."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from faceage_jax import wording
+from faceage_jax.data import demo, likenesses, protocols
+from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.protocols import Split
+from faceage_jax.distributed import hosts, mesh
+from faceage_jax.errors import UserError
+from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.plan import host_pipeline
+from faceage_jax.inference.batched import estimate_rows
+from faceage_jax.scoring import results
+from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.stored import model_folder, split_file
+from faceage_jax.stored.model_folder import SavedModel
+
+_BATCH_PER_DEVICE = 32
+
+
+def score(
+    named_model: str | os.PathLike[str], name: str, root: epath.Path, named: workdirs.Named, unrelated_ids: bool
+) -> tuple[epath.Path, dict[str, Any]]:
+    model = hosts.together(lambda: model_folder.load(named_model))
+    dataset = hosts.together(lambda: demo.open_or_draw(name, root))
+    architecture, scale = model.architecture, model.architecture.scale
+    if scale.groups and scale.groups != dataset.description.groups:
+        raise UserError(
+            f"The model only names the {scale}, which are not {dataset.name}'s labels. "
+            "Fine-tune it on this data set instead, with `train` and init=MODEL."
+        )
+    given = any(row.part == "test" for row in dataset.rows)
+    split, notes = hosts.together(lambda: _split(model, dataset, given, unrelated_ids))
+
+    identity = {"scored_model": model.digest, "data": dataset.fingerprint, "unrelated_ids": unrelated_ids}
+    workdir = workdirs.choose(named, "score", dataset.name, identity)
+    workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
+    pipeline = host_pipeline(dataset, model.alignment, architecture.res, _BATCH_PER_DEVICE * jax.device_count())
+    estimate = estimate_rows(architecture, mesh.replicate(model.arrays), pipeline, split["test"])
+    predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, fold=0)
+    run = model.record["run"] | {
+        "dataset": dataset.name,
+        "synthetic": dataset.description.synthetic,
+        "protocol": "official test part" if given else "whole data set",
+    }
+    fold = results.FoldRecord.of(0, dataset, split).under(model.calibration)
+    metrics = results.compose(run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes])
+    hosts.on_lead(lambda: split_file.write(workdir, dataset, split))
+    hosts.on_lead(lambda: results.write(workdir, metrics, predictions, dataset))
+    return workdir, metrics
+
+
+def _split(model: SavedModel, dataset: Dataset, given: bool, unrelated_ids: bool) -> tuple[Split, tuple[str, ...]]:
+    same = likenesses.sameness(dataset)
+    known = model.seen().recognises(dataset, same, unrelated_ids)
+    parts = protocols.unusable(dataset.rows, None if given else same, dataset.description.public)
+    parts[[given and row.part != "test" for row in dataset.rows]] = "not in the test part"
+    parts[parts == ""] = np.where(known.seen[parts == ""], protocols.SEEN, "test")
+    if protocols.SEEN in parts and "test" not in parts:
+        raise UserError(
+            f"The model trained on all {len(Split(parts)[protocols.SEEN]):,} photos to be scored, or on their people, "
+            "so nothing is left. If equal subject ids here stand for other people, pass --unrelated_ids."
+        )
+    if "test" not in parts:
+        raise UserError(f"{dataset.name} has no usable photo with a label to score. Prepare a data set with ages.")
+    return Split(parts), known.notes
+
+
+def _notes(model: SavedModel, dataset: Dataset, predictions: Predictions) -> list[str]:
+    source, scale = model.record["run"], model.architecture.scale
+    kind = " (synthetic faces)" if source["synthetic"] else ""
+    notes = [f"The model was trained, and its intervals set, on {source['dataset']}{kind}."]
+    low, high = predictions.labels.T
+    if not scale.groups and (outside := int(((high < scale.first) | (low > scale.last)).sum())):
+        notes.append(f"{wording.count_of(outside, 'label')} outside the model's {scale} count with their full error.")
+    if model.alignment.method != dataset.description.alignment.method:
+        notes.append(f"The data set is not aligned as the model's was (--align={model.alignment.method}).")
+    return notes

@@ -1,0 +1,42 @@
+"""Running a model over rows of a data set, each exactly once, on any number of hosts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from faceage_jax.data.pipeline import Pipeline
+from faceage_jax.data.protocols import Indices
+from faceage_jax.distributed import mesh
+from faceage_jax.distribution import Estimate
+from faceage_jax.models.interface import SERVED
+from faceage_jax.models.model import Architecture, Images
+from faceage_jax.models.weights import Arrays, model_with
+
+
+def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
+    """As `predict` would estimate them. `arrays` are on every device."""
+    if not len(rows):
+        return Estimate(np.zeros(0, np.float32), np.zeros((0, len(architecture.scale)), np.float32))
+    return over_rows(functools.partial(_compiled(architecture), arrays), pipeline, rows)
+
+
+def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -> Any:
+    """Host arrays with an entry for each of `rows`, the same on every host. The padding is cut off."""
+    results: list[Any] = []
+    with pipeline.evaluation(rows) as batches:
+        for images in batches:
+            results.append(function(mesh.shard(images)))
+            if len(results) > 1:  # One batch behind, so that the devices never wait.
+                results[-2] = mesh.to_host(results[-2])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *results)
+
+
+@functools.cache
+def _compiled(architecture: Architecture) -> Callable[[Arrays, Images], Estimate]:
+    def estimate(arrays: Arrays, images: Images) -> Estimate:
+        return model_with(architecture, SERVED, arrays).estimate(images)
+
+    return mesh.jit(estimate, mesh.all_devices(), batches=(False, True))

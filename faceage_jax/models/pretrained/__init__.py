@@ -1,1 +1,0 @@
-"""ImageNet weights in timm's layout, converted to ours."""

@@ -1,0 +1,111 @@
+"""Intervals and P(age >= t) from a head's distribution, corrected on validation data."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.optimize
+from jaxtyping import Float
+
+from faceage_jax import distribution
+from faceage_jax.ages import AgeScale, Ranges
+from faceage_jax.distribution import COVERAGE, Estimate, Spread, Years
+from faceage_jax.scoring import age_checks
+from faceage_jax.scoring.uncertainty import People, effective_count
+
+MIN_PEOPLE = 10  # A 90% conformal interval is undefined on fewer than nine independent errors.
+_PLAIN_SLOPE = 2.8  # About right for a head whose Gaussian is exact.
+
+
+class Evidence(NamedTuple):
+    """Validation photos, each estimated by weights that neither it nor its person helped to train or to choose."""
+
+    spread: Spread
+    labels: Ranges
+    people: People
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """The defaults leave the head's own distribution as it is."""
+
+    calibrated: bool = False
+    people: int = 0
+    images: int = 0
+    stretch: float = 1.0  # Multiplies the distances from the estimate to the 5% and 95% quantiles.
+    slope: float = _PLAIN_SLOPE  # With `offset`, from an age's margin (see `_margins`) to log-odds.
+    offset: float = 0.0
+    minors: int = 0  # Validation photos behind `challenge_ages`.
+    challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def fit(cls, evidence: Evidence, scale: AgeScale) -> Self:
+        if scale.groups:
+            return cls()
+        labels = evidence.labels
+        exact = labels[:, 0] == labels[:, 1]  # A range cannot show whether an interval holds the age.
+        spread, ages, people = (
+            Spread(*(part[exact] for part in evidence.spread)),
+            labels[exact, 0],
+            evidence.people[exact],
+        )
+        plain = cls(
+            people=len(np.unique(people)),
+            images=len(ages),
+            minors=int((labels[:, 1] < age_checks.ADULT).sum()),
+            challenge_ages=age_checks.challenge_ages(evidence.spread.age, labels),
+        )
+        if plain.people < MIN_PEOPLE:
+            return plain
+        slope, offset = _platt(_margins(spread, scale), ages, scale)
+        return dataclasses.replace(
+            plain, calibrated=True, stretch=_stretch(spread, ages, people), slope=slope, offset=offset
+        )
+
+    def interval(self, estimate: Estimate, scale: AgeScale) -> tuple[Years, Years]:
+        age, below, above = distribution.spread(estimate, scale)
+        low, high = age - self.stretch * below, age + self.stretch * above
+        return low.clip(scale.first, scale.last), high.clip(scale.first, scale.last)
+
+    def at_least(self, age: int, estimate: Estimate, scale: AgeScale) -> Years:
+        xp = estimate.age.__array_namespace__()
+        if not scale.first < age <= scale.last:
+            return xp.full_like(estimate.age, age <= scale.first)
+        if not self.calibrated:
+            return estimate.probabilities[:, age - scale.first :].sum(-1).clip(0, 1)
+        margin = _margins(distribution.spread(estimate, scale), scale)[:, age - scale.first - 1]
+        return xp.exp(-xp.logaddexp(0, -self.slope * margin - self.offset))
+
+
+def _stretch(spread: Spread, ages: Years, people: People) -> float:
+    """Split conformal: the stretch that each face needs, then the rank that covers a new face 90% of the time.
+
+    That rank lies the further above 90% the fewer independent errors there are.
+    """
+    needed = np.maximum((spread.age - ages) / spread.below, (ages - spread.age) / spread.above)
+    independent = effective_count(1.0 * (needed > np.quantile(needed, COVERAGE)), people)
+    rank = math.ceil(round(len(ages) * COVERAGE * (1 + 1 / independent), 9))
+    return float(np.sort(needed)[:rank][-1])
+
+
+def _margins(spread: Spread, scale: AgeScale) -> Float[Any, "faces bins-1"]:
+    """How far the estimate clears each age but the first, in units of the distribution's reach on that side.
+
+    The head's own tail probabilities would serve worse: where it is too sure they are all exactly 0 or 1.
+    """
+    years = spread.age[:, None] - (scale.bins[None, 1:] - 0.5)
+    return years.clip(0) / spread.below[:, None] + years.clip(None, 0) / spread.above[:, None]
+
+
+def _platt(margins: Float[np.ndarray, "faces bins-1"], ages: Years, scale: AgeScale) -> tuple[float, float]:
+    """One logistic fit over all thresholds, so that the probability still falls as the age rises."""
+    truth = ages[:, None] >= np.arange(scale.first + 1, scale.last + 1)[None]
+
+    def loss(line: np.ndarray) -> float:
+        fitted = line[0] * margins + line[1]
+        pull = 0.5 * np.square(line - (_PLAIN_SLOPE, 0)).sum()  # Keeps the fit finite when no face is misjudged.
+        return float((np.logaddexp(0, fitted) - truth * fitted).sum() + pull) / len(ages)
+
+    slope, offset = scipy.optimize.minimize(loss, (_PLAIN_SLOPE, 0.0), bounds=((0.01, None), (None, None))).x
+    return float(slope), float(offset)

@@ -1,0 +1,116 @@
+"""Scores from a table of predictions."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from faceage_jax.data.sameness import codes
+from faceage_jax.scoring import age_checks
+from faceage_jax.scoring.predictions import CHECK_AGES, Predictions
+from faceage_jax.scoring.uncertainty import bootstrap_interval
+
+AGE_BANDS = (0, 3, 7, 13, 18, 25, 35, 50, 65, 80)  # Where each starts.
+MAX_GROUP_VALUES = 50  # A column with more, or with a value for almost every image, is an id or a note, not a group.
+_RELIABILITY_BINS = 10
+
+
+def score(predictions: Predictions) -> dict[str, Any]:
+    """Figures in years cover the photos with exact ages. Ranges and age groups have figures of their own."""
+    scores = _overall(predictions)
+    if "mae" in scores:
+        exact = predictions.where(predictions.has_exact_age)
+        starts = np.array(AGE_BANDS)[np.digitize(exact.labels[:, 0], AGE_BANDS) - 1]
+        names = {start: f"{start}-{end - 1}" for start, end in itertools.pairwise(AGE_BANDS)}
+        scores["by_age"] = {
+            names.get(start, f"{start}+"): _overall(exact.where(starts == start)) for start in np.unique(starts)
+        }
+        scores["reliability"] = {str(age): _reliability(exact, age) for age in CHECK_AGES}
+    scores["by_group"] = {}
+    for name, column in predictions.groups.items():
+        values, places = codes(column.tolist())
+        if len(values) <= min(MAX_GROUP_VALUES, max(10, len(predictions) // 2)):
+            scores["by_group"][name] = {
+                value or "(blank)": _overall(predictions.where(places == place)) for place, value in enumerate(values)
+            }
+    return scores
+
+
+def main_figure(scores: dict[str, Any]) -> str:
+    return next(name for name in ("mae", "exact", "inside") if name in scores)
+
+
+def _overall(predictions: Predictions) -> dict[str, Any]:
+    scores: dict[str, Any] = {
+        "count": len(predictions),
+        "people": int(predictions.person_numbers().max()) + 1 if predictions.has_subjects else None,
+        "no_face": int((predictions["face_found"] == 0).sum()),
+    }
+    if predictions.age_groups:
+        scores |= _in_groups(predictions)
+    if predictions.in_years:
+        scores |= _age_checks(predictions)
+        if len(exact := predictions.where(predictions.has_exact_age)):
+            scores |= _in_years(exact)
+        if len(ranges := predictions.where(~predictions.has_exact_age)):
+            scores |= _figure("inside", ranges.errors == 0, ranges)
+            scores |= {"ranges": len(ranges), "years_outside": float(np.abs(ranges.errors).mean())}
+    return scores
+
+
+def _figure(name: str, values: np.ndarray, predictions: Predictions) -> dict[str, Any]:
+    folds = np.unique(predictions["fold"], return_inverse=True)[1]
+    per_fold = np.bincount(folds, values) / np.bincount(folds)
+    return {
+        name: float(values.mean()),
+        f"{name}_interval": bootstrap_interval(values, predictions.person_numbers()),
+        f"{name}_fold_mean": float(per_fold.mean()),
+        f"{name}_fold_std": float(per_fold.std(ddof=1)) if len(per_fold) > 1 else None,
+    }
+
+
+def _in_years(predictions: Predictions) -> dict[str, Any]:
+    errors, ages, low, high = predictions.errors, predictions.labels[:, 0], predictions["low"], predictions["high"]
+    return {
+        **_figure("mae", np.abs(errors), predictions),
+        "bias": float(errors.mean()),
+        **{f"cs{years}": float((np.abs(errors) <= years).mean()) for years in range(1, 11)},
+        "coverage": float(((low <= ages) & (ages <= high)).mean()),
+        "interval_width": float((high - low).mean()),
+        "calibrated": bool(predictions["calibrated"].all()),
+    }
+
+
+def _age_checks(predictions: Predictions) -> dict[str, Any]:
+    photos = predictions["predicted_age"], predictions.labels, predictions.person_numbers()
+    checks = {str(age): age_checks.error_rates(*photos, age) for age in age_checks.CHALLENGE_AGES}
+    return {
+        "age_checks": checks,
+        "minors": checks[str(age_checks.ADULT)]["minors_accepted"]["of"],
+        "minors_estimated_at_least": {age: rates["minors_accepted"]["share"] for age, rates in checks.items()},
+    }
+
+
+def _in_groups(predictions: Predictions) -> dict[str, Any]:
+    names, true, predicted = predictions.age_groups, predictions["true_group"], predictions["predicted_group"]
+    confusion = np.zeros((len(names), len(names)), int)
+    np.add.at(confusion, (true, predicted), 1)
+    return {
+        **_figure("exact", true == predicted, predictions),
+        "one_off": float((np.abs(predicted - true) <= 1).mean()),
+        "per_class": {
+            name: {"count": int(row.sum()), "exact": float(row[index] / row.sum()) if row.any() else None}
+            for index, (name, row) in enumerate(zip(names, confusion, strict=True))
+        },
+        "confusion": confusion.tolist(),  # True group by predicted group.
+    }
+
+
+def _reliability(predictions: Predictions, age: int) -> list[dict[str, float]]:
+    """For each tenth of stated probability, how many of those faces really are at least `age`."""
+    stated, true = predictions[f"p_at_least_{age}"], predictions.labels[:, 0] >= age
+    bins = np.minimum((stated * _RELIABILITY_BINS).astype(int), _RELIABILITY_BINS - 1)
+    return [
+        {"stated": float(stated[inside].mean()), "observed": float(true[inside].mean()), "count": int(inside.sum())}
+        for inside in (bins == index for index in np.unique(bins))
+    ]

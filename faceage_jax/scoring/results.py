@@ -1,0 +1,158 @@
+"""metrics.json and its companions, for one fold or for many."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from faceage_jax import files, wording
+from faceage_jax.data import protocols
+from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.protocols import Split
+from faceage_jax.scoring import age_checks
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.metrics import score
+from faceage_jax.scoring.predictions import Predictions
+
+FORMAT_VERSION = 1
+METRICS, PREDICTIONS, REPORT = "metrics.json", "predictions.csv", "report.html"
+
+
+@dataclasses.dataclass(frozen=True)
+class FoldRecord:
+    """What a fold's predictions alone do not tell."""
+
+    fold: int
+    seen_photos: int  # Test photos left out because the source model knows them or their person.
+    seen_people: int
+    train: int = 0
+    val: int = 0
+    copies_dropped: int = 0
+    overlap_dropped: int = 0
+    no_face_dropped: int = 0
+    calibration_people: int = 0
+    calibration_photos: int = 0
+    validation_minors: int = 0
+    challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
+    leaked_share: float | None = None
+    constant_guess: float | None = None  # The training ages' median.
+    best_epoch: int | None = None
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, fold: int, dataset: Dataset, split: Split, **more: Any) -> "FoldRecord":
+        counted = ("train", "val", protocols.COPY, protocols.PERSON_TESTED, protocols.NO_FACE)
+        train, val, copies, overlap, no_face = (len(split[part]) for part in counted)
+        seen = split[protocols.SEEN]
+        return cls(fold, len(seen), dataset.count_people(seen), train, val, copies, overlap, no_face, **more)
+
+    def under(self, calibration: Calibration) -> "FoldRecord":
+        return dataclasses.replace(
+            self,
+            calibration_people=calibration.people,
+            calibration_photos=calibration.images,
+            validation_minors=calibration.minors,
+            challenge_ages=calibration.challenge_ages,
+        )
+
+
+def compose(
+    run: dict[str, Any], predictions: Predictions | None, folds: Sequence[FoldRecord], of_folds: int, notes: list[str]
+) -> dict[str, Any]:
+    metrics: dict[str, Any] = {"format_version": FORMAT_VERSION, "run": run, "partial": len(folds) < of_folds}
+    if predictions is not None:
+        test = score(predictions)
+        by_number = {fold.fold: fold for fold in folds}
+        own = [by_number[fold] for fold in predictions["fold"]]  # Each photo's fold.
+        leaks, guesses = ([getattr(fold, name) for fold in own] for name in ("leaked_share", "constant_guess"))
+        test["leaked_share"] = None if None in leaks else float(np.mean(leaks))
+        if predictions.in_years:
+            for name in ("calibration_people", "calibration_photos"):
+                test[name] = _span([getattr(fold, name) for fold in folds])
+            test["age_check_targets"] = _age_check_targets(predictions, own)
+        if "mae" in test and None not in guesses:
+            test["constant_guess_mae"] = float(
+                np.abs(guesses - predictions.labels[:, 0])[predictions.has_exact_age].mean()
+            )
+        metrics |= {"covers": _covers(run, test, len(folds), of_folds), "test": test}
+        if skipped := sorted(predictions.groups.keys() - test["by_group"].keys()):
+            notes = [*notes, f"No scores by {', '.join(skipped)}: too many distinct values for a group."]
+    return metrics | {"notes": notes + _left_out(folds), "folds": [dataclasses.asdict(fold) for fold in folds]}
+
+
+def read(workdir: epath.Path) -> dict[str, Any]:
+    metrics = files.read_json(workdir / METRICS)
+    files.check_format(metrics, FORMAT_VERSION, workdir / METRICS)
+    return metrics
+
+
+def write(
+    workdir: epath.Path,
+    metrics: dict[str, Any],
+    predictions: Predictions | None,
+    dataset: Dataset,
+    *,
+    report: bool = True,
+    faces: int = 0,
+) -> None:
+    if predictions is not None:
+        predictions.write(workdir / PREDICTIONS)
+    if report:
+        from faceage_jax.scoring.report import render  # Matplotlib is slow to import.
+
+        files.write_atomically(workdir / REPORT, render(metrics, predictions, dataset, faces))
+    files.write_json(workdir / METRICS, metrics)  # Last: it marks the work as finished.
+
+
+def _covers(run: dict[str, Any], test: dict[str, Any], folds: int, of_folds: int) -> str:
+    parts = [f"{folds} of {wording.count_of(of_folds, 'fold')}"]
+    if test["people"]:
+        parts.append(wording.people(test["people"]))
+    parts.append(wording.count_of(test["count"], "image"))
+    if test["no_face"]:
+        parts[-1] += f" ({test['no_face']:,} with no face found)"
+    text = f"{', '.join(parts)}; protocol {run['protocol']}"
+    if not test["people"]:
+        text += "; split by photo: people may repeat"
+    elif run["protocol"] == "random":
+        text += f"; leaked: {test['leaked_share']:.1%} of test images show someone seen in training"
+    return text + ("; a partial result" if folds < of_folds else "")
+
+
+def _span(values: list[int]) -> list[int]:
+    return [min(values), max(values)]
+
+
+def _age_check_targets(predictions: Predictions, own: list[FoldRecord]) -> dict[str, Any]:
+    """How each target's challenge age, which each fold took from validation data, fares on its test photos."""
+    targets = {}
+    for share in own[0].challenge_ages if all(fold.challenge_ages for fold in own) else ():
+        ages, minors = [fold.challenge_ages[share] for fold in own], min(fold.validation_minors for fold in own)
+        photos = predictions["predicted_age"], predictions.labels, predictions.person_numbers()
+        targets[share] = age_checks.error_rates(*photos, np.array(ages)) | {
+            "challenge_age": _span(ages),
+            "validation_minors": minors,
+            "enough_minors": (minors + 1) * float(share) >= 1,
+        }
+    return targets
+
+
+def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
+    notes = []
+    if photos := sum(fold.seen_photos for fold in folds):
+        people = sum(fold.seen_people for fold in folds)
+        whose = f" of {wording.people(people)}" if people < photos else ""
+        notes.append(
+            f"Left out of the score: {wording.count_of(photos, 'photo')}{whose} that the source model trained or "
+            "validated on, known by file, near-copy or subject id."
+        )
+    each = " in a fold, at most" if len(folds) > 1 else ""
+    if copies := max(fold.copies_dropped for fold in folds):
+        notes.append(f"Not used: {wording.count_of(copies, 'copy', 'copies')}, identical or nearly so{each}.")
+    if faceless := max(fold.no_face_dropped for fold in folds):
+        notes.append(f"Not used: {wording.count_of(faceless, 'picture')} in which no face was found{each}.")
+    if overlap := max(fold.overlap_dropped for fold in folds):
+        notes.append(f"Not trained on: {wording.count_of(overlap, 'photo')} of people who are tested{each}.")
+    return notes

@@ -1,0 +1,55 @@
+"""The short model card that travels with a model."""
+
+from typing import Any
+
+from faceage_jax import wording
+from faceage_jax.ages import AgeScale
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.headline import headline
+
+
+def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibration) -> str:
+    run, (fold,) = metrics["run"], metrics["folds"]
+    basis = wording.people_or_photos(calibration.people, calibration.images)
+    if scale.groups:
+        intervals = "none: the model names a group"
+    elif calibration.calibrated:
+        intervals = f"90%, calibrated on {basis}"
+    else:
+        intervals = f"uncalibrated: validation had exact ages for only {basis}"
+    synthetic = " (synthetic drawings)" if run["synthetic"] else ""
+    facts = {
+        "Model": run["model"],
+        "Started from": run["init"],
+        "Data": f"{run['dataset']}{synthetic}, {fold['train']:,} training images",
+        "Protocol": f"{run['protocol']}, fold {fold['fold']}",
+        "Recipe": f"{run['recipe']}, epoch {fold['best_epoch']} of {run['epochs']}, seed {run['seed']}",
+        "Range": str(scale),
+        "Intervals": intervals,
+    }
+    # Names come from the user. In an indented block they stay text wherever the card is rendered.
+    block = [*(f"{name + ':':<14}{value}" for name, value in facts.items()), "", *headline(metrics)]
+    indented = "\n".join(f"    {line}".rstrip() for line in "\n".join(block).splitlines())
+    return f"""---
+library_name: faceage-jax
+tags: [age-estimation, jax]
+---
+
+# Age estimation model
+
+{indented}
+
+## Use
+
+    faceage predict --model=THIS_FOLDER photo.jpg
+
+## Limits
+
+- An estimate is a guess from looks. It proves nobody's age, and is not fit to decide alone on access,
+  employment, asylum, policing or care.
+- Scores and intervals hold for photos like the training data. Expect larger errors on ages, groups and
+  cameras that were rare there. The model never answers outside its range.
+- The model inherits the terms of its training data and of the weights it started from.
+- `seen.json` holds hashes of the training photos, their faces and subject ids, which keep them out of later scores.
+  Someone who has a photo or an id can test whether it is among them. Prediction does not need the file.
+"""

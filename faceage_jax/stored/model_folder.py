@@ -1,0 +1,116 @@
+"""A trained model on disk or on the Hub: safetensors and JSON, and nothing that runs when it is loaded."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from etils import epath
+
+from faceage_jax import files, hub
+from faceage_jax.data.seen import Seen
+from faceage_jax.errors import UserError
+from faceage_jax.faces.align import Alignment
+from faceage_jax.models.model import Architecture
+from faceage_jax.models.weights import Arrays, Weights, expected_shapes
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.stored import migrations
+from faceage_jax.stored.card import model_card
+
+FORMAT_VERSION = 2
+RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModel:
+    architecture: Architecture
+    arrays: Arrays
+    alignment: Alignment
+    calibration: Calibration
+    record: dict[str, Any]
+    locate: Callable[[str], epath.Path]
+
+    @property
+    def digest(self) -> str:
+        return self.record["weights_sha256"][:16]
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The age groups of its training data, if that had any."""
+        return self.architecture.scale.groups or tuple(self.record.get("groups", ()))
+
+    def seen(self) -> Seen:
+        path = self.locate(SEEN)
+        if not path.exists():
+            raise UserError(
+                f"{path} is missing, so what the model trained on cannot be kept out of a score. "
+                "Ask whoever trained it for the file."
+            )
+        with files.parsing(path):
+            return Seen.from_json(migrations.seen_record(files.read_json(path), self.record["format_version"]))
+
+
+def save(
+    folder: epath.Path,
+    architecture: Architecture,
+    weights: Weights,
+    alignment: Alignment,
+    calibration: Calibration,
+    groups: tuple[str, ...],
+    seen: Seen,
+    metrics: dict[str, Any],
+) -> None:
+    content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in weights.merged().items()})
+    record = {
+        "format_version": FORMAT_VERSION,
+        "architecture": architecture.to_json(),
+        "alignment": dataclasses.asdict(alignment),
+        "calibration": dataclasses.asdict(calibration),
+        "groups": groups,
+        "run": metrics["run"],
+        "weights_sha256": hashlib.sha256(content).hexdigest(),
+    }
+    files.write_atomically(folder / WEIGHTS, content)
+    files.write_json(folder / SEEN, seen.to_json())
+    files.write_atomically(folder / CARD, model_card(metrics, architecture.scale, calibration))
+    files.write_json(folder / RECORD, record)  # Last: without it the folder is not a model.
+
+
+def load(model: str | os.PathLike[str]) -> SavedModel:
+    """`model` is a workdir, the model folder in it, or a Hugging Face repo id."""
+    locate = _locator(os.path.expanduser(model))
+    record = files.read_json(path := locate(RECORD))
+    files.check_format(record, FORMAT_VERSION, path)
+    with files.parsing(path):
+        architecture = Architecture.from_json(record["architecture"])
+        alignment, calibration = Alignment.from_json(record["alignment"]), Calibration(**record["calibration"])
+        checksum = record["weights_sha256"]
+
+    weights = locate(WEIGHTS)
+    content = weights.read_bytes() if weights.exists() else b""
+    if hashlib.sha256(content).hexdigest() != checksum:
+        raise UserError(f"{weights} is missing, damaged or another model's. Copy the whole model folder again.")
+    arrays = safetensors.numpy.load(content)
+    if {name: array.shape for name, array in arrays.items()} != expected_shapes(architecture):
+        raise UserError(f"{weights} does not fit the architecture in {path}. Restore that file from a copy.")
+    return SavedModel(architecture, arrays, alignment, calibration, record, locate)
+
+
+def _locator(model: str) -> Callable[[str], epath.Path]:
+    path = epath.Path(model)
+    for folder in (path / "model", path, *([path.parent] if path.name in (RECORD, WEIGHTS) else [])):
+        if (folder / RECORD).exists():
+            return folder.joinpath
+    # `runs/typo` has the form of a repo id, but where `runs` exists it is a path and stays off the network.
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not path.parent.exists():
+        remedy = "It is not a local folder either. Name a workdir, its model folder, or a repo that holds one."
+        return lambda name: epath.Path(hub.download(model, name, remedy=remedy))
+    if folds := sorted(path.glob("fold_*")):
+        raise UserError(f"{model} holds a model for each fold. Name one, such as {folds[0]}.")
+    state = "holds no finished model" if path.exists() else "does not exist"
+    raise UserError(f"{model} {state}. Name a finished run's workdir, its model folder, or a Hugging Face repo.")

@@ -1,0 +1,45 @@
+"""How JAX compiles and dispatches our programs. Importing this changes nothing, and does not import JAX."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+COMPILATION_CACHE = "~/.cache/faceage/compiled"
+
+
+def compiler_options() -> dict[str, str]:
+    """For `jax.jit`. On a CPU, convolutions go to Eigen, which runs ours two to three times as fast as YNNPACK."""
+    import jax
+
+    kept_for_ynnpack = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    return {"xla_cpu_experimental_ynn_fusion_type": kept_for_ynnpack} if jax.default_backend() == "cpu" else {}
+
+
+def dispatch_in_turn() -> None:
+    """For a whole process, before its first computation.
+
+    A CPU's worker thread frees a step's scratch memory only after the results are out, and so the next step
+    may take a second block of that size.
+    """
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+@contextlib.contextmanager
+def compilation_cache(folder: str = COMPILATION_CACHE) -> Iterator[None]:
+    """Keeps compiled programs in `folder` meanwhile, unless JAX has a cache of the user's own."""
+    import jax
+    from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+    def apply(settings: dict[str, object]) -> None:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        reset_cache()
+
+    ours = {"jax_compilation_cache_dir": os.path.expanduser(folder), "jax_persistent_cache_min_compile_time_secs": 0}
+    with contextlib.ExitStack() as undo:
+        if folder and not jax.config.values["jax_compilation_cache_dir"]:
+            undo.callback(apply, {name: jax.config.values[name] for name in ours})
+            apply(ours)
+        yield

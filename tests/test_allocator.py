@@ -1,0 +1,50 @@
+"""The commands' process-wide settings, each tried in a process of its own."""
+
+import json
+import platform
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
+
+SCRIPT = """
+import json, re
+from faceage_jax import allocator, xla
+allocator.keep_freed_memory()
+xla.dispatch_in_turn()
+import jax, jax.numpy as jnp, numpy as np
+
+def megabytes():
+    return int(re.findall(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[0]) / 1000
+
+step = jax.jit(lambda x: jnp.tanh(x @ x.T) @ x)  # Its scratch is 144 MB.
+x = jnp.ones((6000, 8))
+freed = allocator.FreedMemory()
+
+def run(steps):
+    sizes = []
+    for _ in range(steps):
+        assert step(x).is_ready()
+        freed.release_surplus()
+        sizes.append(megabytes())
+    return sizes
+
+sizes = {"start": run(2)}
+np.ones(60_000_000)  # 480 MB, freed at once.
+sizes |= {"stranded": megabytes(), "after": run(2), "later": run(30)}
+print(json.dumps(sizes))
+"""
+
+
+def test_a_cpu_keeps_one_scratch_block_between_steps_and_hands_back_the_rest(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    sizes = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT]))
+    released, one_block = sizes["start"]
+    assert one_block - released > 100
+    assert statistics.median(sizes["later"]) == pytest.approx(one_block, abs=70)
+    assert max(sizes["later"]) < one_block + 70
+    assert sizes["stranded"] > one_block + 200
+    assert sizes["after"] == pytest.approx([released, one_block], abs=70)

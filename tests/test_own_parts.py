@@ -1,0 +1,100 @@
+"""Backbones and heads from outside the package."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import write_photo_table
+
+import faceage_jax
+from faceage_jax import HeadSpec, UserError, register
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.models.code_digest import code_digest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    faceage_jax.prepare("csv", write_photo_table(folder, people=150, name="own"), align="none")
+    return folder
+
+
+@pytest.mark.parametrize("example", ["laplace_head.py", "patch_backbone.py"])
+def test_an_example_trains_and_predicts_in_another_process(example, photos, tmp_path):
+    file = shutil.copy(EXAMPLES / example, tmp_path)
+    run = faceage_jax.train(f"{file}:dataset=own,size=nano,res=28,epochs=15", workdir=tmp_path / "run")
+    assert run.metrics["test"]["mae"] < 0.5 * run.metrics["test"]["constant_guess_mae"]
+    _, first, *_ = (run.workdir / "predictions.csv").read_text().splitlines()
+    path, _, age, *_ = first.split(",")
+
+    def predict(*flags):
+        command = [sys.executable, "-m", "faceage_jax", "predict", "--model=run", "--format=jsonl", photos / path]
+        return subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True)
+
+    shutil.copy(file, run.workdir / "model")
+    refused = predict()
+    assert (refused.returncode, "--parts=FILE.py" in refused.stderr, "damaged" in refused.stderr) == (2, True, False)
+    served = predict(f"--parts={example}")
+    assert json.loads(served.stdout)["faces"][0]["age"] == pytest.approx(float(age), abs=0.5)
+    assert "other code" not in served.stderr
+
+
+def test_editing_a_part_makes_another_run_and_editing_a_comment_does_not(faceage, tmp_path):
+    file, text = tmp_path / "mine.py", (EXAMPLES / "laplace_head.py").read_text()
+    assert len(text.splitlines()) <= 60
+
+    def train(text):
+        file.write_text(text)
+        return faceage("train", f"--config={file}:res=28,epochs=1", f"--workdir={tmp_path}/run")
+
+    assert train(text)[0] == 0
+    assert "finished already" in train(text.replace("class LaplaceHead", "# A note.\nclass LaplaceHead"))[2]
+    status, _, err = train(text.replace("+ jnp.log(spread)", "+ 2 * jnp.log(spread)"))
+    assert (status, "holds another run" in err, "model.head.(code)" in err) == (2, True, True)
+
+
+CELL = """
+import functools
+import numpy as np
+WEIGHT, TABLE = 1.0, np.arange(3)
+def helper(x, power=2): return WEIGHT * x ** power + TABLE
+class Base:
+    gain = 3
+class Part(Base):
+    def loss(self, x): return [functools.partial(helper, y) for y in x]
+class Spec:
+    def build(self): return Part()
+def unrelated(): return 5
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("1.0", "1.5"), ("(3)", "(4)"), ("=2", "=3"), ("**", "*"), ("= 3", "= 4"), ("5", "6")]
+)
+def test_the_fingerprint_of_a_notebooks_cell_follows_all_that_its_part_uses(old, new):
+    def digest(cell):
+        exec(cell, names := {"__name__": "notebook"})
+        return code_digest(names["Spec"])
+
+    assert (digest(CELL) == digest(CELL.replace(old, new))) == (old == "5")
+
+
+def test_a_users_fields_are_settings_of_any_sign_or_shape():
+    @register("fields")
+    @dataclasses.dataclass(frozen=True)
+    class Spec(HeadSpec):
+        shift: float = 0.0
+        widths: tuple[int, ...] = (8,)
+
+    config = load_config("abc_swin:head=fields", {"model.fields.shift": "-1", "model.fields.widths": (2, 3)})
+    assert (config.model.head, config.model.fields.to_dict()) == ("fields", {"shift": -1, "widths": (2, 3)})
+    with pytest.raises(UserError, match="free name"):
+        register("softmax")(Spec)
+    with pytest.raises(UserError, match="frozen=True"):
+        register("plain")(type("Plain", (HeadSpec,), {}))
