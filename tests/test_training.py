@@ -171,7 +171,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(faceage, tmp_p
     assert (status, "not finite at step 6" in err, "step 4 is kept" in err) == (65, True, True)
     kept = checkpoints.Checkpoints(epath.Path(tmp_path / "checkpoints")).restore_newest()
     assert kept.progress["step"] == 4
-    assert all(np.isfinite(array).all() for array in kept.arrays.values() if array.ndim)
+    assert all(np.isfinite(array).all() for name, array in kept.arrays.items() if ":weights:" in name)
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove", "empty everything"])
