@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	.venv/bin/python -m faceage_jax.main --config=configs/abc_swin.py
 
 test: $(INSTALLED)
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .

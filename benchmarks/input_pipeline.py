@@ -29,9 +29,7 @@ def main() -> None:
     steps = range(-(-_IMAGES // plan.config.batch))
 
     def read() -> None:
-        with plan.pipeline.training(
-            np.arange(len(plan.dataset.rows)), plan.dataset.labels, steps, 0, plan.augment
-        ) as batches:
+        with plan.pipeline.training(np.arange(len(plan.dataset.rows)), plan.dataset.labels, steps, 0) as batches:
             for _ in batches:
                 pass
 

@@ -1,12 +1,14 @@
 """What both papers' configs share: the choices after the colon, and every field with its default."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 from ml_collections import ConfigDict, config_dict
 
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
+from faceage_jax.stored import feature_cache
 from faceage_jax.xla import COMPILATION_CACHE
 
 Options = str | Mapping[str, str]
@@ -27,6 +29,7 @@ class Choices:
     seed: int = 0
     init: str | None = None
     head: str | None = None
+    train_blocks: str | None = None
 
 
 CHOICES = tuple(field.name for field in dataclasses.fields(Choices))
@@ -59,6 +62,8 @@ def parse_choices(options: Options) -> Choices:
     choices = Choices(**values)
     if choices.recipe not in ("tuned", "paper"):
         raise UserError(f"There is no recipe {choices.recipe!r}. Choose tuned or paper.")
+    if not re.fullmatch("all|[0-9]{1,4}", choices.train_blocks or "all"):
+        raise UserError(f"train_blocks is {choices.train_blocks!r}. Set it to a whole number, or to all.")
     return choices
 
 
@@ -78,11 +83,16 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.fold = choices.fold
     # Of the people who are not tested. None is a given validation part, or else a tenth. 0 keeps the last epoch.
     config.validation_share = config_dict.placeholder(float)
+    config.cross_fit = (
+        0  # Above 1: a small run trains on everyone, and calibrates on so many models that each lack some.
+    )
     config.batch = choices.batch or batch
     config.seed = choices.seed
     config.init = choices.init or ("random" if nano else "imagenet")
     # When `init` is a trained model: equal subject ids in its data and in this are not the same person.
     config.unrelated_ids = False
+    config.train_blocks = choices.train_blocks or "all"
+    config.views = 1  # Of each training photo, where blocks are frozen: the centre crop, then augmented ones.
 
     config.model = ConfigDict()
     config.model.backbone = "abc_swin"
@@ -116,7 +126,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
 
     # Nothing under `runtime` is part of a run's identity: all of it may change on resume.
     config.runtime = dict(
-        dtype="auto",  # bfloat16 on accelerators, float32 on a CPU.
+        dtype="auto",  # bfloat16 on accelerators; on a CPU mixed if it multiplies bfloat16, else float32.
         accumulate=1,
         remat=False,
         workers=0,  # Input threads; 0 suits the machine.
@@ -125,6 +135,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         log_steps=10,
         profile_steps=0,
         compilation_cache=COMPILATION_CACHE,  # Empty turns it off.
+        feature_cache=feature_cache.default_folder(),  # Empty turns it off.
         score_test=True,  # Turn it off while tuning, so that no test score can steer you.
         report_faces=0,  # Faces with the largest errors to show in report.html.
     )

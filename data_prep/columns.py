@@ -38,7 +38,7 @@ _UNKNOWN_BOX = "(face)?(b?box|boundingbox|rect)|facelocation|[xy]0"
 # Words in a column's name.
 _PERSON_WORDS = re.compile(
     r"(id|uid|uuid|pid|sid|name|who|folder|user|customer|client|employee|member|student|child|actor|model|celeb\w*"
-    r"|subject|person|identity|participant|patient)(id|name)?"
+    r"|speaker|volunteer|worker|visitor|guest|donor|talent|owner|account|subject|person|identity|participant|patient)(id|name)?"
 )
 _OTHER_WORDS = re.compile(
     "gender|sex|race|ethnicity|skin|country|region|site|camera|device|source|pose|expression|emotion|glasses|lighting"
@@ -74,7 +74,8 @@ def assign(source: object, table: Mapping[str, Sequence[str]], given: Roles, unl
         names = [name for name in table if could_be(name, role, given)]
         if role not in given:
             names = [name for name in names if _plain(name) not in spoken_for and _suits(role, name, table[name])]
-        names = [name for name in names if name == given.get(role, role)] or names
+        if role in given or role not in SIZED:  # A bare width may well be the photo's.
+            names = [name for name in names if name == given.get(role, role)] or names
         if len(names) > 1:
             raise UserError(
                 f"In {source}, {' and '.join(map(repr, names))} could each be the {role}. "
@@ -148,9 +149,10 @@ def _may_name_people(name: str, cells: Sequence[str]) -> bool:
     distinct, words = set(ids), re.findall(r"[^\W\d_]+", name)
     if len(distinct) in (1, len(ids)):  # Ids that never repeat are kept apart by a split by photo too.
         return False
-    if any(map(_OTHER_WORDS.fullmatch, words)):
-        return False
-    if any(map(_PERSON_WORDS.fullmatch, words)):
+    personal = [word for word in words if _PERSON_WORDS.fullmatch(word)]
+    if any(map(_OTHER_WORDS.fullmatch, words)):  # Such as camera_id or subject_gender, with few values.
+        return bool(personal) and (len(distinct) > _MANY_VALUES or personal[-1] == words[-1] not in ("id", "name"))
+    if personal:
         return True
     many = len(distinct) > _MANY_VALUES or _FEW_VALUES <= len(distinct) >= len(ids) / _MOST_PHOTOS_EACH
     return many and not any(map(_MEASURE.fullmatch, distinct))

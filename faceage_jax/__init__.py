@@ -8,24 +8,24 @@ from faceage_jax.library_call import library_call as _library_call
 
 if TYPE_CHECKING:
     from faceage_jax.ages import AgeScale
-    from faceage_jax.api import Run, evaluate, train
+    from faceage_jax.api import Run, calibrate, evaluate, train
     from faceage_jax.data_prep.prepare import prepare
     from faceage_jax.distribution import Estimate
     from faceage_jax.inference.estimator import AgeEstimator, Face
-    from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec
+    from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec, Link
     from faceage_jax.models.registry import register
 
 __version__ = "0.2.0"
 __all__ = [
     "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features", "Head",
-    "HeadSpec", "Run", "UserError", "evaluate", "prepare", "register", "train",
+    "HeadSpec", "Link", "Run", "UserError", "calibrate", "evaluate", "prepare", "register", "train",
 ]  # fmt: skip
 _HOMES = {
     "ages": ("AgeScale",),
-    "api": ("Run", "evaluate", "train"),
+    "api": ("Run", "calibrate", "evaluate", "train"),
     "data_prep.prepare": ("prepare",),
     "inference.estimator": ("AgeEstimator", "Face"),
-    "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec"),
+    "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec", "Link"),
     "models.registry": ("register",),
 }
 

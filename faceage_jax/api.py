@@ -1,4 +1,4 @@
-"""Training and evaluating from Python. The commands of the same names are shells over these."""
+"""Training, evaluating and calibrating from Python. The commands of the same names are shells over these."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from etils import epath
 from faceage_jax import files, xla
 from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import all_folds, one_run, score_model
+from faceage_jax.experiments import all_folds, one_run, recalibrate, score_model
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.load_config import load_config
 from faceage_jax.experiments.plan import Plan, make_plan
@@ -57,11 +57,11 @@ def evaluate(
     dataset: str | None = None,
     unrelated_ids: bool = False,
 ) -> Run:
-    """Trains and pools the `folds` of a `config` (all by default), or scores a trained `model` on a `dataset`."""
-    if model is None:
+    """Trains and pools the `folds` of a `config` (all by default), or scores a `model` (`builtin`) on a `dataset`."""
+    if model is None and (config or not dataset):
         if config is None or dataset or unrelated_ids:
             raise UserError(
-                "Give a config, or a model and a data set. A config names its own data set, as in "
+                "Give a config, or a data set to score a model on. A config names its own data set, as in "
                 "abc_swin:dataset=NAME, and has its own field unrelated_ids."
             )
         with _planned(config, overrides, workdir, data_dir) as plan:
@@ -69,7 +69,15 @@ def evaluate(
     if not dataset or config or overrides or folds is not None:
         raise UserError("Scoring a model needs --dataset=NAME, and takes no config and no folds.")
     with library_call(), xla.compilation_cache():
-        return _run(*score_model.score(model, dataset, data_root(data_dir), workdir, unrelated_ids))
+        return _run(*score_model.score(model or "builtin", dataset, data_root(data_dir), workdir, unrelated_ids))
+
+
+def calibrate(
+    model: PathLike, dataset: str, *, out: PathLike, data_dir: PathLike | None = None, unrelated_ids: bool = False
+) -> Run:
+    """Writes `model` to the new folder `out`, with its bias and intervals fitted to a prepared `dataset`."""
+    with library_call(), xla.compilation_cache():
+        return _run(*recalibrate.calibrate(model, dataset, data_root(data_dir), workdirs.resolved(out), unrelated_ids))
 
 
 @contextlib.contextmanager

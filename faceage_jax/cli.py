@@ -15,10 +15,10 @@ from faceage_jax.errors import UserError
 
 KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fairface", "agedb")
 _EXIT_PATIENCE_SECONDS = 20
-_MODEL = "a workdir, the model folder in it, or a Hugging Face repo id"
+_MODEL = "builtin (the default), zero-shot, a workdir, the model folder in it, or a Hugging Face repo id"
 _CONFIG = (
-    "abc_swin, ca_xtree or a config file, then choices after a colon: abc_swin:dataset=fgnet,size=tiny. "
-    "The choices are dataset, size, res, head, recipe, epochs, protocol, fold, batch, seed and init. "
+    "abc_swin, ca_xtree, siglip or a config file, then choices after a colon: abc_swin:dataset=fgnet,size=tiny. "
+    "The choices are dataset, size, res, head, train_blocks, recipe, epochs, protocol, fold, batch, seed and init. "
     "--config.a.b=value sets any field."
 )
 
@@ -50,11 +50,11 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--config", required=True, help=_CONFIG)
 
     evaluate = command("evaluate", "Train and score every fold, or score a trained model.")
-    subject = evaluate.add_mutually_exclusive_group(required=True)
+    subject = evaluate.add_mutually_exclusive_group()
     subject.add_argument("--config", help=_CONFIG)
     subject.add_argument("--model", help=_MODEL)
     evaluate.add_argument("--folds", help="with --config: the folds this job takes, such as 0,3 or 10-19")
-    evaluate.add_argument("--dataset", help="with --model: the prepared data set to score on")
+    evaluate.add_argument("--dataset", help="without --config: the prepared data set to score on")
     evaluate.add_argument(
         "--unrelated_ids", action="store_true", help="with --model: equal subject ids are not the people it trained on"
     )
@@ -66,6 +66,11 @@ def build_parser() -> argparse.ArgumentParser:
         cluster.add_argument("--num_processes", type=int)
         cluster.add_argument("--process_id", type=int)
         cluster.add_argument("--cluster", choices=("tpu",), help="ask the TPU VM's metadata server for those three")
+
+    calibrate = command("calibrate", "Fit a model's bias and intervals to your photos, into a new folder.")
+    calibrate.add_argument("--dataset", required=True, help="a prepared data set; a test part is left alone")
+    calibrate.add_argument("--out", required=True, metavar="DIR")
+    calibrate.add_argument("--unrelated_ids", action="store_true", help="equal subject ids are other people")
 
     predict = command("predict", "Estimate the age of every face in photos.")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="photos, or folders of them")
@@ -79,11 +84,15 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=("onnx", "stablehlo"), required=True)
     export.add_argument("--out", required=True, metavar="PATH")
 
-    for user in (predict, export):
-        user.add_argument("--model", required=True, help=_MODEL)
-    for user in (train, evaluate, predict, export):
+    cache = command("cache", "List the cached features of frozen backbones.")
+    cache.add_argument("--clear", action="store_true", help="remove them")
+    cache.add_argument("--folder", help="default: FACEAGE_FEATURE_CACHE, or ~/.cache/faceage/features")
+
+    for user in (calibrate, predict, export):
+        user.add_argument("--model", default="builtin", help=_MODEL)
+    for user in (train, evaluate, calibrate, predict, export):
         user.add_argument("--parts", metavar="FILE.py", help="run this first, to register a model's backbone or head")
-    for reader in (prepare, train, evaluate):
+    for reader in (prepare, train, evaluate, calibrate):
         reader.add_argument("--data_dir", help="where prepared data sets live (FACEAGE_DATA_DIR, or ~/faceage_data)")
     for detecting in (prepare, predict):
         detecting.add_argument("--detector", help="a YuNet file (FACEAGE_DETECTOR, or downloaded from the Hub)")

@@ -42,6 +42,14 @@ def mean(probabilities: Probabilities, scale: AgeScale) -> Years:
     return (probabilities * scale.bins[None]).sum(-1)
 
 
+def shifted(estimate: Estimate, years: float, scale: AgeScale) -> Estimate:
+    """Each age's mass moves to the two ages around its new place, and stops at the ends of the scale."""
+    if not years:
+        return estimate
+    moves = (1 - abs((scale.bins + years).clip(scale.first, scale.last)[:, None] - scale.bins[None])).clip(0)
+    return Estimate((estimate.age + years).clip(scale.first, scale.last), estimate.probabilities @ moves)
+
+
 def spread(estimate: Estimate, scale: AgeScale) -> Spread:
     age, tail = estimate.age, (1 - COVERAGE) / 2
     low, high = (quantile(estimate.probabilities, level, scale) for level in (tail, 1 - tail))

@@ -19,8 +19,10 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def scratch_folders(tmp_path_factory):
     """Keeps the tests, and the processes they start, out of the user's data and cache folders."""
-    cache = str(tmp_path_factory.mktemp("compiled"))
+    base = tmp_path_factory.getbasetemp()
+    cache = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")  # Workers share it.
     os.environ["FACEAGE_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["FACEAGE_FEATURE_CACHE"] = str(tmp_path_factory.mktemp("features"))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", cache)

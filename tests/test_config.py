@@ -41,7 +41,7 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
         (["--config=abc_swin:dataset=nope"], "faceage prepare"),
         (["--config=abc_swin:init=imagenet"], "no ImageNet weights"),
         (["--config=abc_swin:init=/no/such.safetensors"], "does not exist"),
-        (["--config=swin.py"], "abc_swin or ca_xtree"),
+        (["--config=swin.py"], "abc_swin, ca_xtree, siglip"),
         (["--config=abc_swin", "--config.optimizer.lr=1"], "optimizer.learning_rate"),
         (["--config=abc_swin", "--config.optimizer.learning_rate=nan"], "a number"),
         (["--config=abc_swin", "--config.model.flip_average=maybe"], "true or false"),
@@ -64,7 +64,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(faceage, tmp_path, flags,
 
 
 def test_missing_imagenet_weights_stop_the_run_and_say_how_to_go_on(faceage, monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise FileNotFoundError
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
@@ -86,6 +86,7 @@ def test_version(capsys):
 def test_typed_overrides_are_checked_like_flags():
     typed = load_config("abc_swin", {"epochs": 3, "model.median": False, "optimizer": {"learning_rate": 1}})
     assert typed == load_config("abc_swin:epochs=3", {"model.median": "false", "optimizer.learning_rate": "1.0"})
+    assert load_config("abc_swin", {"validation_share": None}) == load_config("abc_swin")
     for overrides in ({"epochs": 2.5}, {"model.forest.trees": True}, {"face_zoom": None}):
         with pytest.raises(UserError, match=next(iter(overrides))):
             load_config("abc_swin", overrides)

@@ -94,6 +94,8 @@ def test_a_bad_row_is_listed_with_its_number(tmp_path, row, reason):
         ("path,age,fold\na,1,1\nb,2,1\n", "one fold"),
         ("path,age,split,fold\na,1,train,1\n", "both a split and folds"),
         ("path,age,subject\na,1,7\nb,1,1.23457E+12\n", r"rounded .*1.23457E\+12 in row 3"),
+        ("path,age,face_x,face_y,face_w,face_h,width,height\na,1,1,1,5,5,99,99\n", "could each be the width"),
+        ("path,age,source_person\na,1,x\nb,1,x\nc,1,y\n", "could say who"),
         ("path,age,person,subject_id\na,1,x,y\n", "'person' and 'subject_id' could each be the subject"),
         ("path,age,bbox\na,1,1 2 30 40\n", "seems to give face boxes"),
         ("path,age,x0,y0,x1,y1,w,h\na,1,1,2,30,40,99,99\n", "seems to give face boxes"),

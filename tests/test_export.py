@@ -4,6 +4,7 @@ import pytest
 from support import ABC_SWIN, CA_XTREE, predictions_of
 
 from faceage_jax.data import dataset, shards
+from faceage_jax.experiments.load_config import load_config
 from faceage_jax.faces.align import model_input
 from faceage_jax.inference import export
 
@@ -17,7 +18,7 @@ def run_onnx(path, images):
     return session.run(["age", "probabilities"], {"images": images})
 
 
-@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE])
+@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, "siglip:res=32,head=prior,epochs=2,protocol=kfold"])
 @pytest.mark.parametrize(("kind", "run"), [("stablehlo", run_stablehlo), ("onnx", run_onnx)])
 def test_an_export_gives_the_runs_own_ages(demo_run, faceage, tmp_path, config, kind, run):
     if kind == "onnx":
@@ -27,7 +28,7 @@ def test_an_export_gives_the_runs_own_ages(demo_run, faceage, tmp_path, config, 
     rows = predictions_of(demo_run(config))[:7]
     faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
     ages, probabilities = run(
-        tmp_path / "model", np.stack([model_input(faces[row["dataset_row"]], 28) for row in rows])
+        tmp_path / "model", np.stack([model_input(faces[row["dataset_row"]], load_config(config).res) for row in rows])
     )
     np.testing.assert_allclose(ages, [float(row["predicted_age"]) for row in rows], atol=0.01)
     np.testing.assert_allclose(probabilities.sum(-1), 1, atol=1e-4)

@@ -11,9 +11,11 @@ import pytest
 from support import write_photo_table
 
 import faceage_jax
-from faceage_jax import HeadSpec, UserError, register
+from faceage_jax import AgeScale, HeadSpec, UserError, register
 from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import steps_of
 from faceage_jax.models.code_digest import code_digest
+from faceage_jax.models.weights import blank_model
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -83,6 +85,16 @@ def test_the_fingerprint_of_a_notebooks_cell_follows_all_that_its_part_uses(old,
         return code_digest(names["Spec"])
 
     assert (digest(CELL) == digest(CELL.replace(old, new))) == (old == "5")
+
+
+def test_rerunning_only_the_heads_cell_trains_the_new_code():
+    text = (EXAMPLES / "laplace_head.py").read_text()
+    exec(text, names := {"__name__": "__main__"})
+    config = "siglip:head=laplace,epochs=1"
+    before = steps_of(load_config(config), AgeScale())
+    exec(text[text.index("class LaplaceHead") :].replace("+ jnp.log", "- jnp.log"), names)
+    after = steps_of(load_config(config), AgeScale())
+    assert before != after and type(blank_model(after.architecture).head) is names["LaplaceHead"]
 
 
 def test_a_users_fields_are_settings_of_any_sign_or_shape():

@@ -22,7 +22,9 @@ def pipeline():
 
 
 def training(pipeline, steps, seed=0):
-    with pipeline.training(np.arange(10, 20), pipeline.dataset.labels, steps, seed, EVERYTHING) as batches:
+    with dataclasses.replace(pipeline, augment=EVERYTHING).training(
+        np.arange(10, 20), pipeline.dataset.labels, steps, seed
+    ) as batches:
         return [np.stack(part) for part in zip(*batches, strict=True)]
 
 

@@ -27,7 +27,7 @@ def plan_of(config):
 
 def one_step(plan, **changes):
     functions = compiled(dataclasses.replace(plan.steps, **changes))
-    before = mesh.to_host(plan.start.weights(0, BATCH.labels[:, 0]))
+    before = mesh.to_host(plan.start.weights(BATCH.labels[:, 0]))
     state = functions.begin(mesh.replicate(before))
     after, logs, _ = functions.train(state, BATCH, *OTHER_INPUTS)
     assert all(leaf.is_deleted() for leaf in state.weights.params.values()), "the state was not donated"

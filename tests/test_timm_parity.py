@@ -108,7 +108,7 @@ def test_swin_b_mapping_on_random_weights(tmp_path):
 @pytest.mark.parametrize("res", [112, 224])
 def test_widened_swin_t_keeps_its_features(res):
     architecture = Architecture(AbcSwinSpec("tiny"), SoftmaxSpec(), res)
-    model = model_with(architecture, Compute(), StartingPoint("imagenet", architecture).weights(0, np.ones(1)).merged())
+    model = model_with(architecture, Compute(), StartingPoint("imagenet", architecture, 0).weights(np.ones(1)).merged())
     images, tensor = faces(res)
     got = np.asarray(nnx.jit(lambda backbone: backbone(images, None).pooled)(model.backbone))[:, :768]
     expected = pooled(peer(SWIN_T, imagenet(architecture.backbone), img_size=res), tensor)
@@ -147,8 +147,8 @@ def test_only_the_imagenet_weights_are_reopened_wherever_their_file_is(tmp_path)
     shutil.copy(imagenet(architecture.backbone), tmp_path / "copy.safetensors")
     safetensors_torch.save_file(stored | {"bn1.bias": stored["bn1.bias"] + 1}, tmp_path / "own.safetensors")
     copy, own = (
-        StartingPoint(f"{tmp_path}/{name}.safetensors", architecture)
-        .weights(0, np.ones(1))
+        StartingPoint(f"{tmp_path}/{name}.safetensors", architecture, 0)
+        .weights(np.ones(1))
         .params["backbone.stages.3.1.bn3.bias"]
         for name in ("copy", "own")
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -38,42 +39,56 @@ class Pipeline:
     host: int = 0
     hosts: int = 1
     workers: int = 1
+    augment: Augmentation = dataclasses.field(default_factory=Augmentation)
+    # For a frozen backbone: what it makes of a row's view, served in place of the picture.
+    features: Callable[[int, int], np.ndarray] | None = None
+    views: int = 1
 
     def training(
-        self, rows: Indices, labels: Ranges, steps: range, seed: int, augment: Augmentation
+        self, rows: Indices, labels: Ranges, steps: range, seed: int
     ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """A batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
-        face = self._face_reader()
         stream = grain.MapDataset.source(rows.tolist()).shuffle(seed).repeat()
+
+        def draw(row: int, place: int) -> np.ndarray:
+            if self.features:  # Each pass shows the next view.
+                return self.features(row, (row + place // len(rows)) % self.views)
+            return self.augment(self._face(row), self.res, np.random.default_rng([seed, place]))
 
         def load(step: int) -> Batch:
             places = self._places(step)
             chosen = [stream[place] for place in places]
-            images = [
-                augment(face(row), self.res, np.random.default_rng([seed, place]))
-                for row, place in zip(chosen, places, strict=True)
-            ]
-            return Batch(np.stack(images), labels[chosen])
+            return Batch(np.stack(list(map(draw, chosen, places))), labels[chosen])
 
         return self._prefetched(load, steps)
 
-    def evaluation(self, rows: Indices) -> contextlib.AbstractContextManager[Iterator[Images]]:
-        """`rows` in order, centre-cropped. Black images fill the last batch."""
-        face = self._face_reader()
+    def evaluation(
+        self, rows: Indices, views: Indices | None = None
+    ) -> contextlib.AbstractContextManager[Iterator[Images]]:
+        """`rows` in order, by default in their first view. Zeros fill the last batch."""
+        read = self.features or self.picture
+        wanted = list(zip(rows.tolist(), (0 * rows if views is None else views).tolist(), strict=True))
+        blank = np.zeros_like(read(*wanted[0]))
 
         def load(step: int) -> Images:
-            places = self._places(step)
-            images = np.zeros((len(places), self.res, self.res, 3), np.uint8)
-            for slot, row in enumerate(rows[places.start : places.stop]):
-                images[slot] = model_input(face(row), self.res)
-            return images
+            return np.stack([read(*wanted[place]) if place < len(wanted) else blank for place in self._places(step)])
 
         return self._prefetched(load, range(math.ceil(len(rows) / self.batch)))
 
-    def _face_reader(self) -> Callable[[int], Rgb]:
+    def picture(self, row: int, view: int) -> Rgb:
+        """View 0 is the centre crop. The others depend on the photo alone, so that seeds and folds share them."""
+        if not view:
+            return model_input(self._face(row), self.res)
+        return self.augment(
+            self._face(row), self.res, np.random.default_rng([int(self.dataset.rows[row].digest, 16), view])
+        )
+
+    @functools.cached_property
+    def _face(self) -> Callable[[int], Rgb]:
         faces, window = FaceSource(self.dataset.shards), self.dataset.description.alignment.window(self.alignment)
+        rows = self.dataset.rows
         # Where no face was found, prediction takes the photo whole too.
-        return lambda row: faces[row][window] if self.dataset.rows[row].face_found else faces[row]
+        return lambda row: faces[row][window] if rows[row].face_found else faces[row]
 
     def _places(self, step: int) -> range:
         share = self.batch // self.hosts

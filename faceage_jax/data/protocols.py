@@ -67,10 +67,15 @@ class Protocol:
         self._faceless = np.array([not row.face_found for row in rows])
         self._given_val = np.array([name == "official" and row.part == "val" for row in rows])
         self._dropped = unusable(rows, None if name == "official" else same, public)
+        self.given_folds = sorted({row.fold for row in rows if row.fold is not None}) if name == "official" else []
         self._tests = self._test_sets(np.flatnonzero(self._dropped == ""))
 
     def __len__(self) -> int:
         return len(self._tests)
+
+    @property
+    def gives_validation(self) -> bool:
+        return bool(self._given_val.any())
 
     def check_fold(self, fold: int) -> None:
         if not 0 <= fold < len(self):
@@ -83,7 +88,7 @@ class Protocol:
         parts[tested] = np.where(known.seen[tested], SEEN, "test")
         return Split(parts)
 
-    def split(self, fold: int, known: Known | None = None) -> Split:
+    def split(self, fold: int, known: Known | None = None, validate: bool = True) -> Split:
         self.check_fold(fold)
         known, parts, test = known or Known.nobody(len(self._rows)), self._dropped.copy(), self._tests[fold]
 
@@ -95,7 +100,7 @@ class Protocol:
         mark(_like(self.same.picture, test), COPY)
         if self.name != "random":
             mark(_like(self.people, test), PERSON_TESTED)
-        mark(val := self._validation(np.flatnonzero(parts == ""), fold, known), "val")
+        mark(val := self._validation(np.flatnonzero(parts == ""), fold, known) if validate else test[:0], "val")
         mark(_like(self.same.picture, val), COPY)
         mark(self._faceless, NO_FACE)
         mark(parts == "", "train")
@@ -136,9 +141,9 @@ class Protocol:
         raise UserError(f"There is no protocol {self.name!r}. Choose from {', '.join(PROTOCOLS)}.")
 
     def _given_test_sets(self, usable: Indices) -> list[Indices]:
-        if folds := sorted({row.fold for row in self._rows if row.fold is not None}):
+        if self.given_folds:
             given = np.array([self._rows[index].fold for index in usable])
-            return [usable[given == fold] for fold in folds]
+            return [usable[given == fold] for fold in self.given_folds]
         if not any(row.part for row in self._rows):
             raise UserError("This data set comes with no split, so it has no official protocol. Use holdout.")
         return [usable[[self._rows[index].part == "test" for index in usable]]]

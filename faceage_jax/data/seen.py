@@ -62,20 +62,21 @@ class Seen:
 
     trained: Traces = Traces()
     validated: Traces = Traces()
+    notes: tuple[str, ...] = ()  # On what cannot be recognised.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(Traces.from_json(stored["trained"]), Traces.from_json(stored["validated"]))
+        return cls(Traces.from_json(stored["trained"]), Traces.from_json(stored["validated"]), tuple(stored["notes"]))
 
     def to_json(self) -> dict[str, Any]:
-        return {"trained": self.trained.to_json(), "validated": self.validated.to_json()}
+        return {"trained": self.trained.to_json(), "validated": self.validated.to_json(), "notes": self.notes}
 
     def plus(self, dataset: Dataset, split: Split) -> "Seen":
-        return Seen(self.trained.plus(dataset, split["train"]), self.validated.plus(dataset, split["val"]))
+        return Seen(self.trained.plus(dataset, split["train"]), self.validated.plus(dataset, split["val"]), self.notes)
 
     def recognises(self, dataset: Dataset, same: Sameness, unrelated_ids: bool = False) -> Known:
         """The rows of whoever is in a seen photo or a near-copy of one, or has a seen id."""
-        sides, own, notes = (self.trained, self.validated), _kind(dataset), []
+        sides, own, notes = (self.trained, self.validated), _kind(dataset), list(self.notes)
         shown = np.array([side.shown_in(dataset) for side in sides])
         found = shown.copy()
         for kind in () if unrelated_ids else sorted(self.trained.people):

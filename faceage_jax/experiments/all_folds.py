@@ -80,5 +80,5 @@ def _pool(plan: Plan, workdir: epath.Path) -> dict[str, Any]:
         while True:
             finished = _finished_folds(plan, workdir)
             pooled = pooling.write_pooled(plan, workdir, finished)
-            if _finished_folds(plan, workdir) == finished:
+            if not files.is_bucket(workdir) or _finished_folds(plan, workdir) == finished:
                 return pooled

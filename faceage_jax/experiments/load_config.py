@@ -12,12 +12,12 @@ from ml_collections import ConfigDict
 from ml_collections.config_flags import config_path
 
 from faceage_jax import user_code
-from faceage_jax.configs import abc_swin, ca_xtree, common
+from faceage_jax.configs import abc_swin, ca_xtree, common, siglip
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.identity import flatten
 from faceage_jax.models import registry
 
-BUILT_IN = {"abc_swin": abc_swin.get_config, "ca_xtree": ca_xtree.get_config}
+BUILT_IN = {"abc_swin": abc_swin.get_config, "ca_xtree": ca_xtree.get_config, "siglip": siglip.get_config}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def load_config(
     source, _, options = named.partition(":")
     settings = common.split_options(options) | flatten(overrides or {})
     # A choice goes through the config file however it was given, since other fields follow from it.
-    choices = {key: str(settings.pop(key)) for key in common.CHOICES if key in settings}
+    choices = {key: str(settings.pop(key)) for key in common.CHOICES if settings.get(key) is not None}
     config = _config_function(source)(choices)
     common.add_part_sections(config)
     if "head" in choices:
@@ -48,7 +48,7 @@ def _config_function(source: str) -> Any:
     if source in BUILT_IN:
         return BUILT_IN[source]
     if not (source.endswith(".py") and Path(source).is_file()):
-        raise UserError(f"There is no config {source!r}. Name a Python file, or {' or '.join(BUILT_IN)}.")
+        raise UserError(f"There is no config {source!r}. Name a Python file, or one of {', '.join(BUILT_IN)}.")
     if function := user_code.run_file(source).get("get_config"):
         return function
     raise UserError(f"{source} has no get_config(options). Start from a copy of configs/abc_swin.py.")
@@ -65,7 +65,8 @@ def _set(config: ConfigDict, key: str, value: Any) -> None:
     section = functools.reduce(ConfigDict.get, sections, config)
     spec = (registry.specs("backbone") | registry.specs("head")).get(sections[-1] if sections else "")
     least = -math.inf if spec and not registry.is_ours(spec) else 0  # No field of ours takes a negative number.
-    section[field] = _parse(key, str(value), section.get_type(field), least)
+    if value is not None or section[field] is not None:  # None is the default of a few fields.
+        section[field] = _parse(key, str(value), section.get_type(field), least)
 
 
 def _parse(key: str, text: str, kind: type, least: float) -> Any:

@@ -8,14 +8,15 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import distribution, files, wording
-from faceage_jax.data.protocols import Split
+from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
+from faceage_jax.experiments import cross_fit
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.inference.batched import estimate_rows
-from faceage_jax.models.weights import Arrays
+from faceage_jax.models.weights import Arrays, frozen_names
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import score
@@ -45,7 +46,7 @@ def announce(plan: Plan, workdir: epath.Path) -> None:
     log.info("Model: %s, %s; weights start from: %s", plan.architecture, plan.architecture.scale, plan.start.label)
     log.info("Data: %s, %s, protocol %s", data, wording.count_of(len(dataset.rows), "image"), plan.protocol.name)
     log.info("Recipe: %s, %s, batch %d, seed %d", config.recipe, epochs, config.batch, config.seed)
-    log.info("Devices: %s, %s", mesh.describe(), plan.steps.compute.dtype)
+    log.info("Devices: %s, %s", mesh.describe(), plan.steps.compute.name)
     log.info("Workdir: %s", workdir)
     for note in plan.notes():
         log.warning("%s", note)
@@ -70,13 +71,15 @@ def run_fold(
         split = _own_split(plan, fold, workdir)
         counts = (len(split[part]) for part in ("train", "val", "test"))
         log.info("Fold %d: %d images to train on, %d to validate on, %d to test on", fold, *counts)
+        _fill_features(plan, split)
         return _conclude(plan, fold, split, loop.fit(plan.job(split), workdir, callback), workdir, report)
 
 
 def estimate_again(plan: Plan, fold: int, workdir: epath.Path) -> None:
     """Has a finished fold's model make its estimates file anew."""
     split, model = _own_split(plan, fold, workdir), hosts.together(lambda: model_folder.load(workdir))
-    estimates, _ = _estimates(plan, split, model.arrays, CrossPicked.empty(len(split["val"])))
+    _fill_features(plan, split)
+    estimates, *_ = _estimates(plan, split, model.arrays, CrossPicked.empty(len(split["val"])), workdir)
     hosts.on_lead(lambda: estimates_file.write(workdir, estimates))
 
 
@@ -104,22 +107,36 @@ def _own_split(plan: Plan, fold: int, workdir: epath.Path) -> Split:
     return hosts.together(find)
 
 
-def _estimates(plan: Plan, split: Split, arrays: Arrays, picked: CrossPicked) -> tuple[Estimates, Estimate]:
-    """What is stored, and the kept epoch's estimates for validation."""
-    estimator = functools.partial(estimate_rows, plan.architecture, mesh.replicate(arrays), plan.pipeline)
-    val = split["val"]
-    test = split["test"] if plan.config.runtime.score_test else val[:0]
-    validation = estimator(val)
-    spread = np.array(picked.or_else(distribution.spread(validation, plan.architecture.scale)))
-    new = ~plan.known.trained[val]
-    return Estimates(test, *estimator(test), val[new], spread[:, new]), validation
+def _fill_features(plan: Plan, split: Split) -> None:
+    if plan.frozen:
+        plan.frozen.fill(split["train"], plan.pipeline.views)
+        plan.frozen.fill(np.concatenate([split["val"], _scored(plan, split)]))
+
+
+def _scored(plan: Plan, split: Split) -> Indices:
+    return split["test"] if plan.config.runtime.score_test else split["test"][:0]
+
+
+def _estimates(
+    plan: Plan, split: Split, arrays: Arrays, picked: CrossPicked, workdir: epath.Path
+) -> tuple[Estimates, Indices, Estimate]:
+    """What is stored, and the validation rows with their estimates."""
+    architecture, test = plan.architecture, _scored(plan, split)
+    learnt = mesh.replicate({name: arrays[name] for name in arrays.keys() - frozen_names(architecture)})
+    estimate = functools.partial(estimate_rows, architecture, learnt, plan.pipeline)
+    val, validation = (
+        cross_fit.held_out(plan, split, workdir) if plan.cross_fits else (split["val"], estimate(split["val"]))
+    )
+    spread = distribution.spread(validation, architecture.scale)
+    new, spreads = ~plan.known.trained[val], np.array(spread if plan.cross_fits else picked.or_else(spread))
+    return Estimates(test, *estimate(test), val[new], spreads[:, new]), val, validation
 
 
 def _conclude(
     plan: Plan, fold: int, split: Split, fitted: loop.Fitted, workdir: epath.Path, report: bool
 ) -> dict[str, Any]:
     dataset, scale, notes = plan.dataset, plan.architecture.scale, plan.notes()
-    estimates, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked)
+    estimates, val, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked, workdir)
     calibration = plan.calibration(estimates.calibration_rows, estimates.calibration_spread)
     predictions = plan.predictions(estimates, calibration, fold)
     record = results.FoldRecord.of(
@@ -131,11 +148,14 @@ def _conclude(
         best_epoch=int(fitted.progress.best["epoch"]),
         history=fitted.progress.history,
     )
-    if not record.val and plan.config.validation_share != 0:
-        notes.append("The model in init trained on everyone who could have validated. Add photos of new people.")
+    if plan.start.trained and not len(val) and plan.config.validation_share != 0:
+        notes.append(
+            "The model in init trained on everyone who could have validated. For calibrated intervals, add photos of "
+            "new people, or repeat that model's own run with more epochs."
+        )
     metrics = results.compose(plan.description(), predictions, [record.under(calibration)], len(plan.protocol), notes)
-    if record.val:
-        scores = score(Predictions.of(dataset, split["val"], validation, Calibration(), scale, fold))
+    if len(val):
+        scores = score(Predictions.of(dataset, val, validation, Calibration(), scale, fold))
         metrics["validation"] = {
             key: scores[key] for key in ("count", "people", "mae", "exact", "inside") if key in scores
         }
@@ -146,18 +166,13 @@ def _conclude(
     }
 
     def save() -> None:
-        model_folder.save(
-            workdir / "model",
-            plan.architecture,
-            fitted.weights,
-            plan.pipeline.alignment,
-            calibration,
-            dataset.description.groups,
-            plan.start.seen.plus(dataset, split),
-            metrics,
-        )
+        arrays = (plan.start.arrays if plan.frozen else {}) | fitted.weights.merged()
+        parts = plan.architecture, arrays, plan.pipeline.alignment, calibration, dataset.description.groups
+        model = model_folder.SavedModel(*parts, plan.start.base)
+        model_folder.save(workdir / "model", model, plan.start.seen.plus(dataset, split), metrics)
         estimates_file.write(workdir, estimates)
         results.write(workdir, metrics, predictions, dataset, report=report, faces=plan.config.runtime.report_faces)
+        (workdir / cross_fit.FOLDER).rmtree(missing_ok=True)
 
     hosts.on_lead(save)
     return metrics

@@ -23,10 +23,10 @@ from faceage_jax.distribution import Estimate, Spread
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.starting_point import StartingPoint
 from faceage_jax.faces.align import MAX_ZOOM, Alignment
-from faceage_jax.models import registry
-from faceage_jax.models.interface import Compute
+from faceage_jax.inference.frozen import FrozenFeatures
+from faceage_jax.models import precision, registry
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.weights import Weights, blank_model
+from faceage_jax.models.weights import Weights, blank_model, frozen_names
 from faceage_jax.scoring.calibration import Calibration, Evidence
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import migrations
@@ -34,6 +34,8 @@ from faceage_jax.stored.estimates_file import Estimates
 from faceage_jax.training.job import Job
 from faceage_jax.training.optimizer import OptimizerSpec
 from faceage_jax.training.step import Steps
+
+_MOST_CROSS_FITTED = 5000  # Photos. With more, a tenth is hardly missed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +46,22 @@ class Plan:
     start: StartingPoint
     steps: Steps
     pipeline: Pipeline
-    augment: Augmentation
+    frozen: FrozenFeatures | None
     known: Known  # To the model in `init`.
 
     @property
     def architecture(self) -> Architecture:
         return self.steps.architecture
 
+    @property
+    def cross_fits(self) -> bool:
+        """Only for one small run, where nothing says how to validate."""
+        config, rows = self.config, self.dataset.rows
+        given = config.validation_share is not None or self.protocol.gives_validation
+        return config.cross_fit > 1 and len(self.protocol) == 1 and len(rows) <= _MOST_CROSS_FITTED and not given
+
     def split(self, fold: int) -> Split:
-        split = self.protocol.split(fold, self.known)
+        split = self.protocol.split(fold, self.known, validate=not self.cross_fits)
         if self.steps.optimizer.schedule == "plateau" and not len(split["val"]):
             raise UserError("The plateau schedule needs validation photos, and this run has none. Choose another.")
         return split
@@ -61,13 +70,12 @@ class Plan:
         targets = self.architecture.scale.targets(self.dataset.labels)
 
         def first_weights() -> Weights:
-            return self.start.weights(self.config.seed, typical_ages(targets[split["train"]]))
+            return self.start.weights(typical_ages(targets[split["train"]]))
 
         return Job(
             self.config,
             self.steps,
             self.pipeline,
-            self.augment,
             split["train"],
             split["val"],
             self.protocol.same.person,
@@ -96,11 +104,9 @@ class Plan:
             "data": self.dataset.fingerprint,
             "protocol": self.protocol.name,
             "fold": fold,
-            **{key: config[key] for key in ("recipe", "epochs", "batch", "seed")},
-            **{
-                key: config[key]
-                for key in ("refit_before_validation", "unrelated_ids", "face_zoom", "validation_share")
-            },
+            **{key: config[key] for key in ("recipe", "epochs", "batch", "seed", "validation_share", "cross_fit")},
+            **{key: config[key] for key in ("refit_before_validation", "unrelated_ids", "face_zoom", "views")},
+            **({"frozen": self.frozen.digest} if self.frozen else {}),
             **{key: config[key].to_dict() for key in ("optimizer", "augment")},
         }
 
@@ -114,13 +120,15 @@ class Plan:
             "synthetic": self.dataset.description.synthetic,
             "protocol": self.protocol.name,
             **{key: self.config[key] for key in ("recipe", "epochs", "batch", "seed")},
-            "dtype": self.steps.compute.dtype,
+            "dtype": self.steps.compute.name,
             "accumulate": self.steps.accumulate,
         }
 
     def notes(self) -> list[str]:
         """Ways in which this run is not what its name suggests."""
         notes = [note for note in (self.config.note, *self.known.notes) if note]
+        if (given := self.protocol.given_folds) != list(range(len(given))):
+            notes.append(f"Folds count from 0: folds 0 to {len(given) - 1} are the table's {wording.some_of(given)}.")
         if self.steps.accumulate > 1 and nnx.state(blank_model(self.architecture), nnx.BatchStat):
             notes.append(
                 f"With accumulation, BatchNorm sees a micro-batch of {self.config.batch // self.steps.accumulate} "
@@ -148,39 +156,32 @@ def _with_data(config: ConfigDict, dataset: Dataset, augment: Augmentation, stor
     )
     protocol.check_fold(config.fold)
     steps = steps_of(config, _scale(config, dataset))
-    pipeline = host_pipeline(
-        dataset,
-        dataset.description.alignment.zoomed(config.face_zoom),
-        config.res,
-        config.batch,
-        config.runtime.workers,
-    )
-    start = StartingPoint(config.init, steps.architecture)
+    frozen_names(steps.architecture)  # It checks the resolution and train_blocks, before any download.
+    alignment, runtime = dataset.description.alignment.zoomed(config.face_zoom), config.runtime
+    pipeline = host_pipeline(dataset, alignment, config.res, config.batch, runtime.workers)
+    pipeline = dataclasses.replace(pipeline, augment=augment, views=max(1, config.views))
+    start = StartingPoint(config.init, steps.architecture, config.seed)
     known = start.seen.recognises(dataset, protocol.same, config.unrelated_ids)
     if known.seen.all() and protocol.name != "all":
         raise UserError(
             f"The model in init has seen everyone in {dataset.name}, so nothing could be scored. If equal subject "
             "ids stand for other people, add --config.unrelated_ids=true. To train without a score, use protocol=all."
         )
-    return Plan(config, dataset, protocol, start, steps, pipeline, augment, known)
+    frozen = None
+    if steps.architecture.train_blocks is not None:
+        frozen = FrozenFeatures(steps.architecture, start.arrays, precision.served(), pipeline, runtime.feature_cache)
+    return Plan(config, dataset, protocol, start, steps, frozen.pipeline if frozen else pipeline, frozen, known)
 
 
 def steps_of(config: ConfigDict, scale: AgeScale) -> Steps:
     backbone, head = _part(config, "backbone"), _part(config, "head")
+    blocks = None if config.train_blocks == "all" else int(config.train_blocks)
     return Steps(
-        Architecture(backbone, head, config.res, scale, config.model.flip_average, config.model.median),
-        Compute(_compute_type(config.runtime.dtype), config.runtime.remat),
+        Architecture(backbone, head, config.res, scale, config.model.flip_average, config.model.median, blocks),
+        precision.compute_named(config.runtime.dtype, config.runtime.remat),
         OptimizerSpec(**config.optimizer),
         config.runtime.accumulate,
     )
-
-
-def _compute_type(named: str) -> str:
-    if named not in ("auto", "float32", "bfloat16"):
-        raise UserError(f"runtime.dtype is {named!r}. Choose auto, float32 or bfloat16.")
-    if named == "auto":
-        return "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    return named
 
 
 def host_pipeline(dataset: Dataset, alignment: Alignment, res: int, batch: int, workers: int = 0) -> Pipeline:

@@ -11,6 +11,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.scoring import results
+from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import estimates_file, split_file
 from faceage_jax.stored.estimates_file import Estimates
@@ -38,10 +39,12 @@ def write_pooled(plan: Plan, workdir: epath.Path, finished: list[int]) -> dict[s
 
     parts = []
     for place, own in enumerate(estimates):
-        in_turn = [
-            estimates[(place + ahead) % len(estimates)] for ahead in range(len(estimates))[:_MOST_FOLDS_DRAWN_ON]
-        ]
-        calibration = plan.calibration(*calibration_photos(in_turn, plan.protocol.same.person))
+        if records[place].calibration.get("people", 0) >= _ENOUGH_PEOPLE:
+            calibration = Calibration(**records[place].calibration)
+        else:
+            ahead = range(place, place + min(len(estimates), _MOST_FOLDS_DRAWN_ON))
+            in_turn = [estimates[other % len(estimates)] for other in ahead]
+            calibration = plan.calibration(*calibration_photos(in_turn, plan.protocol.same.person))
         records[place] = records[place].under(calibration)
         parts.append(plan.predictions(own, calibration, records[place].fold))
     predictions = Predictions.pooled(scored) if (scored := [part for part in parts if part is not None]) else None

@@ -10,15 +10,18 @@ from etils import epath
 from faceage_jax import wording
 from faceage_jax.data import demo, likenesses, protocols
 from faceage_jax.data.dataset import Dataset
-from faceage_jax.data.protocols import Split
+from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, mesh
+from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import host_pipeline
 from faceage_jax.inference.batched import estimate_rows
+from faceage_jax.inference.frozen import FrozenFeatures
+from faceage_jax.models.weights import frozen_names
 from faceage_jax.scoring import results
 from faceage_jax.scoring.predictions import Predictions
-from faceage_jax.stored import model_folder, split_file
+from faceage_jax.stored import feature_cache, model_folder, split_file
 from faceage_jax.stored.model_folder import SavedModel
 
 _BATCH_PER_DEVICE = 32
@@ -29,7 +32,7 @@ def score(
 ) -> tuple[epath.Path, dict[str, Any]]:
     model = hosts.together(lambda: model_folder.load(named_model))
     dataset = hosts.together(lambda: demo.open_or_draw(name, root))
-    architecture, scale = model.architecture, model.architecture.scale
+    scale = model.architecture.scale
     if scale.groups and scale.groups != dataset.description.groups:
         raise UserError(
             f"The model only names the {scale}, which are not {dataset.name}'s labels. "
@@ -41,9 +44,9 @@ def score(
     identity = {"scored_model": model.digest, "data": dataset.fingerprint, "unrelated_ids": unrelated_ids}
     workdir = workdirs.choose(named, "score", dataset.name, identity)
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
-    pipeline = host_pipeline(dataset, model.alignment, architecture.res, _BATCH_PER_DEVICE * jax.device_count())
-    estimate = estimate_rows(architecture, mesh.replicate(model.arrays), pipeline, split["test"])
-    predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, fold=0)
+    predictions = Predictions.of(
+        dataset, split["test"], estimate(model, dataset, split["test"]), model.calibration, scale, 0
+    )
     run = model.record["run"] | {
         "dataset": dataset.name,
         "synthetic": dataset.description.synthetic,
@@ -56,6 +59,16 @@ def score(
     return workdir, metrics
 
 
+def estimate(model: SavedModel, dataset: Dataset, rows: Indices) -> Estimate:
+    architecture, arrays = model.architecture, model.arrays
+    pipeline = host_pipeline(dataset, model.alignment, architecture.res, _BATCH_PER_DEVICE * jax.device_count())
+    if architecture.train_blocks is not None:
+        frozen = FrozenFeatures(architecture, arrays, model.compute, pipeline, feature_cache.default_folder())
+        frozen.fill(rows)
+        pipeline, arrays = frozen.pipeline, {name: arrays[name] for name in arrays.keys() - frozen_names(architecture)}
+    return estimate_rows(architecture, mesh.replicate(arrays), pipeline, rows, model.compute)
+
+
 def _split(model: SavedModel, dataset: Dataset, given: bool, unrelated_ids: bool) -> tuple[Split, tuple[str, ...]]:
     same = likenesses.sameness(dataset)
     known = model.seen().recognises(dataset, same, unrelated_ids)
@@ -64,8 +77,8 @@ def _split(model: SavedModel, dataset: Dataset, given: bool, unrelated_ids: bool
     parts[parts == ""] = np.where(known.seen[parts == ""], protocols.SEEN, "test")
     if protocols.SEEN in parts and "test" not in parts:
         raise UserError(
-            f"The model trained on all {len(Split(parts)[protocols.SEEN]):,} photos to be scored, or on their people, "
-            "so nothing is left. If equal subject ids here stand for other people, pass --unrelated_ids."
+            f"The model was trained, validated or calibrated on all {len(Split(parts)[protocols.SEEN]):,} photos to be "
+            f"scored, or on their people. {' '.join(known.notes) or 'Score other photos, or keep a test part aside.'}"
         )
     if "test" not in parts:
         raise UserError(f"{dataset.name} has no usable photo with a label to score. Prepare a data set with ages.")
@@ -75,7 +88,8 @@ def _split(model: SavedModel, dataset: Dataset, given: bool, unrelated_ids: bool
 def _notes(model: SavedModel, dataset: Dataset, predictions: Predictions) -> list[str]:
     source, scale = model.record["run"], model.architecture.scale
     kind = " (synthetic faces)" if source["synthetic"] else ""
-    notes = [f"The model was trained, and its intervals set, on {source['dataset']}{kind}."]
+    calibrated_on = source.get("calibrated_on", source["dataset"])
+    notes = [f"The model was trained on {source['dataset']}{kind}, and its intervals set on {calibrated_on}."]
     low, high = predictions.labels.T
     if not scale.groups and (outside := int(((high < scale.first) | (low > scale.last)).sum())):
         notes.append(f"{wording.count_of(outside, 'label')} outside the model's {scale} count with their full error.")

@@ -1,6 +1,6 @@
 """Where a run's weights start: chance, published weights, or a model trained before."""
 
-import hashlib
+import functools
 import logging
 import os
 from pathlib import Path
@@ -15,9 +15,19 @@ from faceage_jax.data.seen import Seen
 from faceage_jax.distributed import mesh
 from faceage_jax.errors import UserError
 from faceage_jax.models import pretrained
-from faceage_jax.models.interface import SERVED
+from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import AgeModel, Architecture
-from faceage_jax.models.weights import Arrays, Weights, expected_shapes, model_with, part_of, weights_of
+from faceage_jax.models.weights import (
+    Arrays,
+    Weights,
+    blank_model,
+    expected_shapes,
+    frozen_names,
+    learning_weights,
+    model_with,
+    part_of,
+    weights_of,
+)
 from faceage_jax.stored import model_folder
 
 log = logging.getLogger(__name__)
@@ -26,55 +36,78 @@ log = logging.getLogger(__name__)
 class StartingPoint:
     """Finds the weights at once, so that a run fails early, and converts them once for all its folds."""
 
-    def __init__(self, init: str, architecture: Architecture) -> None:
-        self._architecture = architecture
+    def __init__(self, init: str, architecture: Architecture, seed: int) -> None:
+        self._architecture, self._seed = architecture, seed
         self._file = _weight_file(init := os.path.expanduser(init), architecture)
-        self._converted: dict[int, Arrays] = {}
+        self._published: hub.Published | None = None
         self.trained: model_folder.SavedModel | None = None
         self.seen = Seen()
         self.label = self.digest = "random"
         if self._file:
-            self.label, path = self._file
-            with path.open("rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            self.digest = sha256[:16]
-            self._is_published = bool({self.label, sha256} & set(architecture.backbone.published() or ()))
+            self.label, sha256 = self._file[0], hub.sha256_of(self._file[1])
+            self.digest, published = sha256[:16], architecture.backbone.published()
+            if published and (self.label == published.repo or sha256 == published.sha256):
+                self._published = published._replace(sha256=sha256)
         elif init != "random":
             self.trained = model_folder.load(init)
-            self.label = f"a model trained on {self.trained.record['run']['dataset']}"
+            self.label = (
+                init if init in model_folder.SHIPPED else f"a model trained on {self.trained.record['run']['dataset']}"
+            )
             self.digest, self.seen = self.trained.digest, self.trained.seen()
-            self._trained_backbone = _resized_backbone(self.trained, architecture)
+            _ = self._given
 
-    def weights(self, seed: int, training_ages: Float[np.ndarray, " images"]) -> Weights:
+    @functools.cached_property
+    def arrays(self) -> Arrays:
+        """The whole model's, before its head meets the labels."""
+        architecture, rngs = self._architecture, nnx.Rngs(self._seed)
+        blank = blank_model(architecture)
+        if len(self._given) == len(weights_of(blank.backbone).merged()):  # Drawing a large backbone takes seconds.
+            head = weights_of(architecture.head.build(blank.backbone.width, architecture.scale, rngs)).merged()
+            return self._given | {f"head.{name}": np.array(array) for name, array in head.items()}
+        fresh = mesh.to_host(weights_of(AgeModel(architecture, Compute(), rngs)).merged())
+        if not self._file:
+            return fresh
+        backbone = pretrained.converted(
+            architecture.backbone, part_of(fresh, "backbone"), self._file[1], bool(self._published)
+        )
+        return fresh | {f"backbone.{name}": array for name, array in backbone.items()}
+
+    @property
+    def base(self) -> model_folder.Base | None:
+        if self.trained:
+            source, own = self.trained.architecture, self._architecture
+            return self.trained.base if (source.backbone, source.res) == (own.backbone, own.res) else None
+        frozen = self._published and frozen_names(self._architecture)
+        return model_folder.Base(self._published, frozenset(self._given)) if self._published and frozen else None
+
+    def weights(self, training_ages: Float[np.ndarray, " images"]) -> Weights:
         architecture = self._architecture
-        if seed not in self._converted:
-            fresh = mesh.to_host(weights_of(AgeModel(architecture, SERVED, nnx.Rngs(seed))).merged())
-            backbone = self._backbone(part_of(fresh, "backbone"))
-            self._converted[seed] = fresh | {f"backbone.{name}": array for name, array in backbone.items()}
-        model = model_with(architecture, SERVED, self._converted[seed])
+        model = model_with(architecture, Compute(), self.arrays)
         model.head.start_from(training_ages)
         if self.trained:
-            source = model_with(self.trained.architecture, SERVED, self.trained.arrays).head
+            source = model_with(self.trained.architecture, Compute(), self.trained.arrays).head
             if alike := _head_layout(self.trained.architecture) == _head_layout(architecture):
                 nnx.update(model.head, nnx.state(source))
             if alike or model.head.inherit(source):
                 log.info("The head keeps what it knows of %s.", self.trained.architecture.scale)
             else:
                 log.info("The trained model's head is of another kind or shape, so this one starts anew.")
-        return weights_of(model)
+        return learning_weights(model)
 
-    def _backbone(self, fresh: Arrays) -> Arrays:
+    @functools.cached_property
+    def _given(self) -> Arrays:
+        """The backbone's arrays that owe nothing to the seed."""
         if self._file:
-            return pretrained.converted(self._architecture.backbone, fresh, self._file[1], self._is_published)
-        return self._trained_backbone if self.trained else {}
+            return pretrained.fixed_by(self._architecture, self._file[1], bool(self._published))
+        return _resized_backbone(self.trained, self._architecture) if self.trained else {}
 
 
 def _weight_file(init: str, architecture: Architecture) -> tuple[str, Path] | None:
     """Its name and place, if `init` names bare weights for the backbone."""
     published = architecture.backbone.published()
-    if init == "imagenet":
+    if init in ("imagenet", "pretrained"):
         if published is None:
-            raise UserError(f"{architecture} has no ImageNet weights. Use init=random, or a larger size.")
+            raise UserError(f"{architecture} has no ImageNet weights, nor others. Use init=random, or a larger size.")
         init = published.repo
     if init.endswith(".safetensors") and not (epath.Path(init).parent / model_folder.RECORD).exists():
         if not Path(init).is_file():
@@ -85,7 +118,10 @@ def _weight_file(init: str, architecture: Architecture) -> tuple[str, Path] | No
             f"Download model.safetensors from https://huggingface.co/{init} and pass init=PATH, "
             "or pass init=random to train from scratch."
         )
-        return init, hub.download(init, "model.safetensors", remedy=remedy)
+        pinned = published and init == published.repo and published.revision
+        return init, hub.checked_weights(published) if published and pinned else hub.download(
+            init, hub.WEIGHTS, remedy=remedy
+        )
     return None
 
 
@@ -100,7 +136,7 @@ def _resized_backbone(trained: model_folder.SavedModel, architecture: Architectu
             f"init names a model with the backbone {trained.architecture.backbone}, and this config "
             f"has {spec}. Use its config, size and backbone settings."
         )
-    return arrays
+    return {f"backbone.{name}": array for name, array in arrays.items()}
 
 
 def _head_layout(architecture: Architecture) -> tuple[object, ...]:

@@ -18,7 +18,7 @@ from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 2
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
-_RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html", "split.csv")
+_RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html", "split.csv", "cross_fit")
 
 Named = str | os.PathLike[str] | None
 
@@ -34,11 +34,11 @@ def read_record(workdir: epath.Path) -> dict[str, Any]:
 
 def stored_run(named: Named) -> dict[str, Any]:
     """The record of the run that the workdir holds. Empty if it holds none."""
-    return read_record(_resolved(named)) if named and (_resolved(named) / "config.json").exists() else {}
+    return read_record(resolved(named)) if named and (resolved(named) / "config.json").exists() else {}
 
 
 def choose(named: Named, config_name: str, dataset_name: str, identity: dict[str, Any]) -> epath.Path:
-    return _resolved(named or f"runs/{config_name}-{dataset_name}-{files.fingerprint(identity)[:8]}")
+    return resolved(named or f"runs/{config_name}-{dataset_name}-{files.fingerprint(identity)[:8]}")
 
 
 def claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], dict[str, Any]]) -> None:
@@ -69,10 +69,13 @@ def exclusive(workdir: epath.Path) -> Iterator[bool]:
 
 def check_same_run(workdir: epath.Path, identity: dict[str, Any]) -> None:
     if changes := differences(read_record(workdir)["identity"], identity):
+        # A cross-fitted run leaves nobody to validate on, and is quick to repeat.
+        longer = changes.startswith("epochs:") and (workdir / "model").exists() and not identity.get("cross_fit")
         raise UserError(
             f"{workdir} holds another run (there -> here): {changes}. Nothing was changed. "
-            f"Repeat that run's config and data, or choose another --workdir. There, init={workdir} goes on from "
-            "a finished run for more epochs."
+            "Repeat that run's config and data, or choose another --workdir."
+            + f" There, init={workdir} goes on from this finished run for more epochs."
+            * longer
         )
 
 
@@ -89,7 +92,7 @@ def _claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], d
     check_same_run(workdir, identity)
 
 
-def _resolved(named: str | os.PathLike[str]) -> epath.Path:
+def resolved(named: str | os.PathLike[str]) -> epath.Path:
     path = epath.Path(named)
     return path if files.is_bucket(path) else path.expanduser().resolve()  # Orbax wants it absolute.
 

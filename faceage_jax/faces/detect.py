@@ -1,7 +1,6 @@
 """Finding faces of any size with YuNet, which itself sees only a band of sizes."""
 
 import dataclasses
-import hashlib
 import itertools
 import os
 import threading
@@ -50,7 +49,7 @@ class Detector:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = _find_weights(path or os.environ.get("FACEAGE_DETECTOR"))
-        self.sha256 = hashlib.sha256(self._path.read_bytes()).hexdigest()
+        self.sha256 = hub.sha256_of(self._path)
         self._per_thread = threading.local()
         cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
         try:
@@ -142,6 +141,6 @@ def _find_weights(named: str | os.PathLike[str] | None) -> Path:
             raise UserError(f"The face detector {named} does not exist. {remedy}")
         return Path(named)
     path = hub.download(HUB_REPO, HUB_FILE, remedy=remedy)
-    if hashlib.sha256(path.read_bytes()).hexdigest() != SHA256:
+    if hub.sha256_of(path) != SHA256:
         raise UserError(f"The downloaded face detector {path} has the wrong SHA-256. {remedy}")
     return path

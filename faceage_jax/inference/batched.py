@@ -11,16 +11,19 @@ from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import mesh
 from faceage_jax.distribution import Estimate
-from faceage_jax.models.interface import SERVED
+from faceage_jax.models import precision
+from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, model_with
 
 
-def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
+def estimate_rows(
+    architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices, compute: Compute | None = None
+) -> Estimate:
     """As `predict` would estimate them. `arrays` are on every device."""
     if not len(rows):
         return Estimate(np.zeros(0, np.float32), np.zeros((0, len(architecture.scale)), np.float32))
-    return over_rows(functools.partial(_compiled(architecture), arrays), pipeline, rows)
+    return over_rows(functools.partial(_compiled(architecture, compute or precision.served()), arrays), pipeline, rows)
 
 
 def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -> Any:
@@ -35,8 +38,8 @@ def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -
 
 
 @functools.cache
-def _compiled(architecture: Architecture) -> Callable[[Arrays, Images], Estimate]:
+def _compiled(architecture: Architecture, compute: Compute) -> Callable[[Arrays, Images], Estimate]:
     def estimate(arrays: Arrays, images: Images) -> Estimate:
-        return model_with(architecture, SERVED, arrays).estimate(images)
+        return model_with(architecture, compute, arrays).estimate(images)
 
     return mesh.jit(estimate, mesh.all_devices(), batches=(False, True))

@@ -17,7 +17,6 @@ from faceage_jax.faces.align import model_input
 from faceage_jax.faces.decode import Rgb, UnreadablePhoto
 from faceage_jax.faces.detect import Detection, Detector
 from faceage_jax.inference.explain import Explainer, Explanation
-from faceage_jax.models.interface import SERVED
 from faceage_jax.models.weights import model_with
 from faceage_jax.stored import model_folder
 
@@ -63,14 +62,14 @@ class AgeEstimator:
         self._detector = Detector(detector) if model.alignment.method == "auto" else None
         self._arrays = jax.device_put(model.arrays)
         self._estimate = jax.jit(
-            lambda arrays, images: model_with(model.architecture, SERVED, arrays).estimate(images),
+            lambda arrays, images: model_with(model.architecture, model.compute, arrays).estimate(images),
             compiler_options=xla.compiler_options(),
         )
         self._explainer = Explainer(model.architecture, self._arrays)
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str], *, detector: str | os.PathLike[str] | None = None) -> Self:
-        """`model` is a workdir, the model folder in it, or a Hugging Face repo id."""
+    def load(cls, model: str | os.PathLike[str] = "builtin", *, detector: str | os.PathLike[str] | None = None) -> Self:
+        """`model` is `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo id."""
         return cls(model_folder.load(model), detector)
 
     def predict(self, photo: Photo, *, at_least: int | None = None, cropped: bool = False) -> list[Face]:
@@ -137,9 +136,9 @@ class AgeEstimator:
 
     def _run(self, crops: list[Rgb]) -> Iterator[Estimate]:
         """An estimate, as a batch of one, for each crop."""
-        for start in range(0, len(crops), BATCH_SIZES[-1]):
-            batch = crops[start : start + BATCH_SIZES[-1]]
-            size = min(size for size in BATCH_SIZES if size >= len(batch))
+        while crops:
+            size = max(size for size in BATCH_SIZES if len(crops) >= 0.75 * size)  # Padding costs as much as a face.
+            batch, crops = crops[:size], crops[size:]
             padded = np.stack(batch + batch[:1] * (size - len(batch)))
             ages, probabilities = jax.device_get(self._estimate(self._arrays, padded))
             yield from (Estimate(ages[at : at + 1], probabilities[at : at + 1]) for at in range(len(batch)))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.models.interface import SERVED
+from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, model_with
 
@@ -41,7 +41,7 @@ class Explainer:
         return Explanation(maps, _likeliest_paths(*forest) if forest else [])
 
     def _insides(self, arrays: Arrays, images: Images) -> tuple[Any, Any]:
-        model = model_with(self._architecture, SERVED, arrays)
+        model = model_with(self._architecture, Compute(), arrays)
         outputs, features = model(images)
         return features.head_maps, model.head.tree_leaves(outputs)
 

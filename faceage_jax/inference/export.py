@@ -10,7 +10,7 @@ from etils import epath
 from faceage_jax import files
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import resize
-from faceage_jax.models.interface import SERVED
+from faceage_jax.models.interface import Compute
 from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import model_with
@@ -27,7 +27,7 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
     architecture = model.architecture
 
     def estimate(arrays: Any, images: Images) -> tuple[Any, ...]:
-        return tuple(model_with(architecture, SERVED, arrays).estimate(images))
+        return tuple(model_with(architecture, Compute(), arrays).estimate(images))
 
     arrays = jax.device_put(model.arrays)
     with jax.default_matmul_precision("highest"):  # Or accelerators would round more than the tolerance.

@@ -19,7 +19,6 @@ from faceage_jax import files
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-@functools.cache
 def code_digest(spec: type) -> str:
     """Of the spec, and of every class, function and constant of the user's that it reaches."""
     visited: dict[int, Any] = {}  # Holds the values too, so that no id is used twice.

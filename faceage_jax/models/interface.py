@@ -4,7 +4,7 @@ Each is built from a spec: a frozen dataclass whose fields are the part's sectio
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Key
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate
+from faceage_jax.hub import Published
 
 # One random key for each image while training; None in evaluation. A key for each image, and not for
 # the batch, keeps dropout the same however the batch is cut over devices and micro-batches.
@@ -33,9 +34,11 @@ class Compute:
 
     dtype: str = "float32"
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
+    bfloat16_products: bool = False  # Large dense layers round their inputs, and give float32 results.
 
-
-SERVED = Compute()  # Whatever trained a model, this validates, calibrates, scores and predicts.
+    @property
+    def name(self) -> str:
+        return "mixed" if self.bfloat16_products else self.dtype
 
 
 class Table(nnx.Param):
@@ -49,6 +52,11 @@ class Features(NamedTuple):
     head_maps: Float[Array, "batch height width heads"] | None = None  # For explanations.
 
 
+class Link(NamedTuple):
+    modules: Sequence[nnx.Module]
+    apply: Callable[[Any, Keys], Any]
+
+
 class Backbone(nnx.Module):
     width: int
 
@@ -58,6 +66,10 @@ class Backbone(nnx.Module):
     def stages_in_order(self) -> Stages:
         """For `optimizer.stage_decay`. What is in no stage learns at the full rate."""
         return []
+
+    def links(self) -> list[Link]:
+        """For `train_blocks`, the same function as a chain: the stem, each block, and the pooling."""
+        return [Link([self], lambda images, keys: self(images, keys).pooled)]
 
 
 class Head(nnx.Module):
@@ -93,13 +105,6 @@ class Head(nnx.Module):
         return None
 
 
-class Published(NamedTuple):
-    """A `model.safetensors` on the Hugging Face Hub."""
-
-    repo: str
-    sha256: str = ""  # Tells a local copy from other weights in the same layout.
-
-
 class BackboneSpec:
     """A field named `size` takes the config's size."""
 
@@ -133,3 +138,9 @@ class HeadSpec:
 
 def fold_in(keys: Keys, salt: int) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, salt)
+
+
+def follow(links: Sequence[Link], x: Any, keys: Keys) -> Any:
+    for index, link in enumerate(links):
+        x = link.apply(x, fold_in(keys, index))
+    return x

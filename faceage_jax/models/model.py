@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, UInt8
+from jaxtyping import Array, Float, UInt8
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
@@ -15,9 +15,22 @@ from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
 from faceage_jax.models.code_digest import code_digest
-from faceage_jax.models.interface import BackboneSpec, Compute, FeatureMap, Features, HeadSpec, Keys, Outputs, fold_in
+from faceage_jax.models.interface import (
+    BackboneSpec,
+    Compute,
+    FeatureMap,
+    Features,
+    HeadSpec,
+    Keys,
+    Link,
+    Outputs,
+    fold_in,
+    follow,
+)
+from faceage_jax.models.layers.basic import Dense
 
 Images = UInt8[Array, "batch res res 3"]
+Frozen = Float[Array, "batch ..."]  # What the frozen part of the backbone makes of images.
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +43,23 @@ class Architecture:
     scale: AgeScale = dataclasses.field(default_factory=AgeScale)
     flip_average: bool = False  # Estimate from the face and its mirror image.
     median: bool = False  # Answer with the distribution's median, not the head's own estimate.
+    train_blocks: int | None = None  # Only so many of the backbone's last blocks learn. None is the whole backbone.
+    shift: float = 0.0  # Years added to every age, as `faceage calibrate` found them.
+    # Of a user's parts as they are now. Compared, so that nothing compiled for an earlier edit is used again.
+    code: tuple[str, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        digests = ("" if registry.is_ours(spec) else code_digest(type(spec)) for spec in (self.backbone, self.head))
+        object.__setattr__(self, "code", tuple(digests))
         if self.res % 4 or not 28 <= self.res <= 512:
             raise UserError(f"res is {self.res}. Set it to a multiple of 4 from 28 to 512, such as 112 or 224.")
+        if self.flip_average and self.train_blocks is not None:
+            raise UserError("model.flip_average needs train_blocks=all, since frozen features are of one view.")
 
     def to_json(self) -> dict[str, Any]:
         stored = dataclasses.asdict(self)
-        for kind in ("backbone", "head"):
-            spec = getattr(self, kind)
-            code = {} if registry.is_ours(spec) else {"(code)": code_digest(spec.__class__)}
-            stored[kind] = {"name": spec.name, **stored[kind], **code}
+        for kind, code in zip(("backbone", "head"), stored.pop("code"), strict=True):
+            stored[kind] = {"name": getattr(self, kind).name, **stored[kind], **({"(code)": code} if code else {})}
         return stored
 
     @classmethod
@@ -72,12 +91,31 @@ class AgeModel(nnx.Module):
         self.architecture, self.dtype = architecture, compute.dtype
         self.backbone = architecture.backbone.build(architecture.res, compute, rngs)
         self.head = architecture.head.build(self.backbone.width, architecture.scale, rngs)
+        if compute.bfloat16_products:
+            self.backbone.set_attributes(Dense, bfloat16_product=True, raise_if_not_found=False)
 
-    def __call__(self, images: Images, keys: Keys = None) -> tuple[Outputs, Features]:
-        features = self.backbone(normalise(images, self.architecture.backbone).astype(self.dtype), fold_in(keys, 0))
+    def __call__(self, inputs: Images | Frozen, keys: Keys = None) -> tuple[Outputs, Features]:
+        if inputs.dtype == jnp.uint8:
+            features = self.backbone(self._normalised(inputs), fold_in(keys, 0))
+        else:
+            learning = self.frozen_and_learning()[1]
+            features = Features(follow(learning, inputs.astype(self.dtype), fold_in(keys, 0)) if learning else inputs)
         return self.head(features.pooled.astype(jnp.float32), fold_in(keys, 1)), features
 
-    def estimate(self, images: Images) -> Estimate:
+    def frozen_part(self, images: Images) -> Frozen:
+        return follow(self.frozen_and_learning()[0], self._normalised(images), None).astype(jnp.float32)
+
+    def frozen_and_learning(self) -> tuple[list[Link], list[Link]]:
+        links, blocks = self.backbone.links(), self.architecture.train_blocks
+        if blocks and blocks > (most := max(0, len(links) - 2)):
+            raise UserError(f"train_blocks is {blocks}. Set it from 0 to {most} for this backbone, or to all.")
+        cut = 0 if blocks is None else len(links) - (blocks and blocks + 1)  # The pooling learns with the blocks.
+        return links[:cut], links[cut:]
+
+    def _normalised(self, images: Images) -> FeatureMap:
+        return normalise(images, self.architecture.backbone).astype(self.dtype)
+
+    def estimate(self, images: Images | Frozen) -> Estimate:
         """Years, or for age groups the index of the most probable one."""
         scale = self.architecture.scale
         if self.architecture.flip_average:
@@ -91,7 +129,7 @@ class AgeModel(nnx.Module):
             age = distribution.likeliest_group(probabilities, scale, scale.groups).astype(jnp.float32)
         elif self.architecture.median:
             age = distribution.median(probabilities, scale)
-        return Estimate(age, probabilities)
+        return distribution.shifted(Estimate(age, probabilities), self.architecture.shift, scale)
 
 
 def normalise(images: Images, spec: BackboneSpec) -> FeatureMap:

@@ -31,11 +31,26 @@ def part_of(named: Mapping[str, Any], part: str) -> Arrays:
     return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
 
 
-def model_with(architecture: Architecture, compute: Compute, arrays: Mapping[str, Any]) -> AgeModel:
-    """Cheap enough to call inside a function that is being traced."""
+def model_with(
+    architecture: Architecture, compute: Compute, arrays: Mapping[str, Any], partly: bool = False
+) -> AgeModel:
+    """Cheap enough to call while tracing. Frozen arrays may be left out, or with `partly` any, if they go unused."""
     graph, shapes = _structure(architecture, compute)
-    leaves = [arrays[name] for name in _by_name(shapes)]
+    optional = _by_name(shapes).keys() if partly else frozen_names(architecture)
+    leaves = [arrays.get(name, shape) if name in optional else arrays[name] for name, shape in _by_name(shapes).items()]
     return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
+
+
+def learning_weights(model: AgeModel) -> Weights:
+    frozen = frozen_names(model.architecture)
+    return Weights(*({name: arrays[name] for name in arrays if name not in frozen} for arrays in weights_of(model)))
+
+
+@functools.cache
+def frozen_names(architecture: Architecture) -> frozenset[str]:
+    model = blank_model(architecture)
+    frozen = set(map(id, _variables([list(link.modules) for link in model.frozen_and_learning()[0]]).values()))
+    return frozenset(name for name, variable in _variables(model).items() if id(variable) in frozen)
 
 
 def blank_model(architecture: Architecture) -> AgeModel:
@@ -58,16 +73,17 @@ class Role(NamedTuple):
 def roles(architecture: Architecture) -> dict[str, Role]:
     model = blank_model(architecture)
     stages = reversed(model.backbone.stages_in_order())
-    above = {id(param): count for count, stage in enumerate(stages) for param in _params(list(stage)).values()}
-    in_head = set(map(id, _params(model.head).values()))
+    above = {id(param): count for count, stage in enumerate(stages) for param in _variables(list(stage)).values()}
+    in_head = set(map(id, _variables(model.head).values()))
     return {
         name: Role(id(param) in in_head, above.get(id(param), 0), param.ndim > 1 and not isinstance(param, Table))
-        for name, param in _params(model).items()
+        for name, param in _variables(model).items()
+        if isinstance(param, nnx.Param) and name not in frozen_names(architecture)
     }
 
 
-def _params(modules: Any) -> dict[str, nnx.Param]:
-    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(modules) if isinstance(node, nnx.Param)}
+def _variables(modules: Any) -> dict[str, nnx.Variable]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(modules) if isinstance(node, nnx.Variable)}
 
 
 @functools.cache

@@ -20,12 +20,15 @@ def headline(metrics: dict[str, Any]) -> list[str]:
         if "mae" in test:
             lines += [*_ranges(test), _intervals(test)]
         lines += _age_check(test)
+    elif not metrics["folds"]:  # Nothing was trained or scored.
+        lines = []
     else:
         reason = "runtime.score_test is off" if metrics.get("test_withheld") else "there are no test images to score"
         lines = [f"No test score on {data}: {reason}"]
         if validation := metrics.get("validation"):
             figure = f"{_figure(validation)} over {validation['count']:,} images"
-            lines.append(f"Validation on {data}, which chose the epoch: {figure}")
+            how = "which chose the epoch" if metrics["folds"][0]["val"] else "cross-fitted"
+            lines.append(f"Validation on {data}, {how}: {figure}")
     return lines + _epochs(metrics) + metrics["notes"]
 
 
@@ -81,7 +84,7 @@ def _age_check(test: dict[str, Any]) -> list[str]:
 def _epochs(metrics: dict[str, Any]) -> list[str]:
     kept = [fold["best_epoch"] for fold in metrics["folds"] if fold["best_epoch"]]
     validated = any(fold["val"] for fold in metrics["folds"])
-    why = "chosen on validation data" if validated else "the last, as nothing validated"
+    why = "chosen on validation data" if validated else "the last, as nobody was set aside"
     return [f"Kept epoch {_span(kept)} of {metrics['run']['epochs']}, {why}"] if kept else []
 
 

@@ -33,9 +33,7 @@ class FoldRecord:
     overlap_dropped: int = 0
     no_face_dropped: int = 0
     calibration_people: int = 0
-    calibration_photos: int = 0
-    validation_minors: int = 0
-    challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
+    calibration: dict[str, Any] = dataclasses.field(default_factory=dict)
     leaked_share: float | None = None
     constant_guess: float | None = None  # The training ages' median.
     best_epoch: int | None = None
@@ -50,11 +48,7 @@ class FoldRecord:
 
     def under(self, calibration: Calibration) -> "FoldRecord":
         return dataclasses.replace(
-            self,
-            calibration_people=calibration.people,
-            calibration_photos=calibration.images,
-            validation_minors=calibration.minors,
-            challenge_ages=calibration.challenge_ages,
+            self, calibration_people=calibration.people, calibration=dataclasses.asdict(calibration)
         )
 
 
@@ -69,8 +63,8 @@ def compose(
         leaks, guesses = ([getattr(fold, name) for fold in own] for name in ("leaked_share", "constant_guess"))
         test["leaked_share"] = None if None in leaks else float(np.mean(leaks))
         if predictions.in_years:
-            for name in ("calibration_people", "calibration_photos"):
-                test[name] = _span([getattr(fold, name) for fold in folds])
+            for name, field in (("calibration_people", "people"), ("calibration_photos", "images")):
+                test[name] = _span([fold.calibration[field] for fold in folds])
             test["age_check_targets"] = _age_check_targets(predictions, own)
         if "mae" in test and None not in guesses:
             test["constant_guess_mae"] = float(
@@ -128,8 +122,12 @@ def _span(values: list[int]) -> list[int]:
 def _age_check_targets(predictions: Predictions, own: list[FoldRecord]) -> dict[str, Any]:
     """How each target's challenge age, which each fold took from validation data, fares on its test photos."""
     targets = {}
-    for share in own[0].challenge_ages if all(fold.challenge_ages for fold in own) else ():
-        ages, minors = [fold.challenge_ages[share] for fold in own], min(fold.validation_minors for fold in own)
+    by_photo, minors = (
+        [fold.calibration["challenge_ages"] for fold in own],
+        min(fold.calibration["minors"] for fold in own),
+    )
+    for share in by_photo[0] if all(by_photo) else ():
+        ages = [challenge_ages[share] for challenge_ages in by_photo]
         photos = predictions["predicted_age"], predictions.labels, predictions.person_numbers()
         targets[share] = age_checks.error_rates(*photos, np.array(ages)) | {
             "challenge_age": _span(ages),
@@ -140,6 +138,8 @@ def _age_check_targets(predictions: Predictions, own: list[FoldRecord]) -> dict[
 
 
 def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
+    if not folds:
+        return []
     notes = []
     if photos := sum(fold.seen_photos for fold in folds):
         people = sum(fold.seen_people for fold in folds)

@@ -9,7 +9,7 @@ from faceage_jax.scoring.headline import headline
 
 
 def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibration) -> str:
-    run, (fold,) = metrics["run"], metrics["folds"]
+    run = metrics["run"]
     basis = wording.people_or_photos(calibration.people, calibration.images)
     if scale.groups:
         intervals = "none: the model names a group"
@@ -21,12 +21,13 @@ def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibratio
     facts = {
         "Model": run["model"],
         "Started from": run["init"],
-        "Data": f"{run['dataset']}{synthetic}, {fold['train']:,} training images",
-        "Protocol": f"{run['protocol']}, fold {fold['fold']}",
-        "Recipe": f"{run['recipe']}, epoch {fold['best_epoch']} of {run['epochs']}, seed {run['seed']}",
+        "Data": f"{run['dataset']}{synthetic}",
+        "Recipe": f"{run['recipe']}, seed {run['seed']}",
         "Range": str(scale),
         "Intervals": intervals,
     }
+    for fold in metrics["folds"]:
+        facts["Protocol"] = f"{run['protocol']}, fold {fold['fold']}, {fold['train']:,} training images"
     # Names come from the user. In an indented block they stay text wherever the card is rendered.
     block = [*(f"{name + ':':<14}{value}" for name, value in facts.items()), "", *headline(metrics)]
     indented = "\n".join(f"    {line}".rstrip() for line in "\n".join(block).splitlines())
@@ -50,6 +51,6 @@ tags: [age-estimation, jax]
 - Scores and intervals hold for photos like the training data. Expect larger errors on ages, groups and
   cameras that were rare there. The model never answers outside its range.
 - The model inherits the terms of its training data and of the weights it started from.
-- `seen.json` holds hashes of the training photos, their faces and subject ids, which keep them out of later scores.
+- `seen.json` holds hashes of the photos, faces and subject ids that it met, which keep them out of later scores.
   Someone who has a photo or an id can test whether it is among them. Prediction does not need the file.
 """

@@ -14,6 +14,7 @@ from etils import epath
 from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.protocols import Indices, Known, Protocol
 from faceage_jax.data.sameness import Sameness
+from faceage_jax.models.interface import Compute
 
 # Fields that version 1 gained one by one, each with the value that changes nothing.
 _NEUTRAL = {
@@ -43,9 +44,9 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
             changed += _FIRST_TUNED_RECIPE
         record["kept"] = {key: _at(config, key) for key in changed}
         record["kept"] |= {"optimizer.plateau_checks": 1, "model.classes": bool(identity["model"]["scale"]["groups"])}
-        identity |= {"face_zoom": config["face_zoom"], "validation_share": None}
+        identity |= {"face_zoom": config["face_zoom"], "validation_share": None, "cross_fit": 0, "views": 1}
         identity["optimizer"] |= {"stage_decay": config["optimizer"]["stage_decay"], "plateau_checks": 1}
-        identity["model"].setdefault("median", False)
+        identity["model"] |= {"median": config["model"]["median"], "train_blocks": None, "shift": 0.0}
         for part in (identity["model"]["backbone"], identity["model"]["head"]):
             part |= config["model"][part["name"]]
     return record
@@ -76,7 +77,14 @@ def seen_record(stored: dict[str, Any], model_version: int) -> dict[str, Any]:
     """A model's seen.json. Version 1 did not tell validated-on from trained-on, so all counts as trained on."""
     if model_version > 1:
         return stored
-    return {"trained": stored | {"likenesses": []}, "validated": {"photos": [], "likenesses": [], "people": {}}}
+    note = "The source model or an ancestor is of format 1, and knows a near-copy only beside its original."
+    nothing: dict[str, Any] = {"photos": [], "likenesses": [], "people": {}}
+    return {"trained": stored | {"likenesses": []}, "validated": nothing, "notes": [note]}
+
+
+def served_compute(model_record: dict[str, Any], today: Compute) -> Compute:
+    """A model of version 1 keeps its ages to the last digit, which rounder products would move."""
+    return Compute() if model_record["format_version"] == 1 else today
 
 
 def checkpoint_tree(step_folder: epath.Path, item: str) -> epath.Path:

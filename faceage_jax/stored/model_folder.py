@@ -5,7 +5,8 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -16,14 +17,24 @@ from faceage_jax import files, hub
 from faceage_jax.data.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
+from faceage_jax.models import precision, pretrained
+from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.weights import Arrays, Weights, expected_shapes
+from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.stored import migrations
 from faceage_jax.stored.card import model_card
 
 FORMAT_VERSION = 2
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
+SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
+
+
+class Base(NamedTuple):
+    """Published weights, and the arrays that are still just as they give them. If frozen, those are not stored."""
+
+    published: hub.Published
+    names: frozenset[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,17 +43,22 @@ class SavedModel:
     arrays: Arrays
     alignment: Alignment
     calibration: Calibration
-    record: dict[str, Any]
-    locate: Callable[[str], epath.Path]
+    groups: tuple[str, ...] = ()  # The age groups of its training data, if that had any.
+    base: Base | None = None
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)  # With `locate`, set when it is loaded.
+    locate: Callable[[str], epath.Path] = epath.Path
 
     @property
     def digest(self) -> str:
-        return self.record["weights_sha256"][:16]
+        own = self.record["weights_sha256"][:16]
+        calibrated = (
+            [self.architecture.shift, self.calibration.stretch] if "calibrated_on" in self.record["run"] else None
+        )
+        return files.fingerprint([own, self.record["base"], calibrated]) if self.base or calibrated else own
 
     @property
-    def groups(self) -> tuple[str, ...]:
-        """The age groups of its training data, if that had any."""
-        return self.architecture.scale.groups or tuple(self.record.get("groups", ()))
+    def compute(self) -> Compute:
+        return migrations.served_compute(self.record, precision.served())
 
     def seen(self) -> Seen:
         path = self.locate(SEEN)
@@ -55,23 +71,19 @@ class SavedModel:
             return Seen.from_json(migrations.seen_record(files.read_json(path), self.record["format_version"]))
 
 
-def save(
-    folder: epath.Path,
-    architecture: Architecture,
-    weights: Weights,
-    alignment: Alignment,
-    calibration: Calibration,
-    groups: tuple[str, ...],
-    seen: Seen,
-    metrics: dict[str, Any],
-) -> None:
-    content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in weights.merged().items()})
+def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, Any]) -> None:
+    architecture, calibration = model.architecture, model.calibration
+    fetched = model.base.names & frozen_names(architecture) if model.base else frozenset()
+    content = safetensors.numpy.save(
+        {name: np.ascontiguousarray(model.arrays[name]) for name in model.arrays.keys() - fetched}
+    )
     record = {
         "format_version": FORMAT_VERSION,
         "architecture": architecture.to_json(),
-        "alignment": dataclasses.asdict(alignment),
+        "alignment": dataclasses.asdict(model.alignment),
         "calibration": dataclasses.asdict(calibration),
-        "groups": groups,
+        "groups": model.groups,
+        "base": model.base.published._asdict() if model.base and fetched else None,
         "run": metrics["run"],
         "weights_sha256": hashlib.sha256(content).hexdigest(),
     }
@@ -82,23 +94,27 @@ def save(
 
 
 def load(model: str | os.PathLike[str]) -> SavedModel:
-    """`model` is a workdir, the model folder in it, or a Hugging Face repo id."""
-    locate = _locator(os.path.expanduser(model))
+    """`model` is `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo id."""
+    locate = _locator(os.path.expanduser(SHIPPED.get(model, model) if isinstance(model, str) else model))
     record = files.read_json(path := locate(RECORD))
     files.check_format(record, FORMAT_VERSION, path)
     with files.parsing(path):
         architecture = Architecture.from_json(record["architecture"])
         alignment, calibration = Alignment.from_json(record["alignment"]), Calibration(**record["calibration"])
-        checksum = record["weights_sha256"]
+        checksum, groups = record["weights_sha256"], architecture.scale.groups or tuple(record.get("groups", ()))
+        published = hub.Published(**record["base"]) if record.get("base") else None
 
     weights = locate(WEIGHTS)
     content = weights.read_bytes() if weights.exists() else b""
     if hashlib.sha256(content).hexdigest() != checksum:
         raise UserError(f"{weights} is missing, damaged or another model's. Copy the whole model folder again.")
-    arrays = safetensors.numpy.load(content)
+    arrays, base = safetensors.numpy.load(content), None
+    if published:
+        fetched = pretrained.fixed_by(architecture, hub.checked_weights(published), published=True)
+        arrays, base = fetched | arrays, Base(published, frozenset(fetched.keys() - arrays.keys()))
     if {name: array.shape for name, array in arrays.items()} != expected_shapes(architecture):
         raise UserError(f"{weights} does not fit the architecture in {path}. Restore that file from a copy.")
-    return SavedModel(architecture, arrays, alignment, calibration, record, locate)
+    return SavedModel(architecture, arrays, alignment, calibration, groups, base, record, locate)
 
 
 def _locator(model: str) -> Callable[[str], epath.Path]:

@@ -9,7 +9,6 @@ from jaxtyping import Float
 from ml_collections import ConfigDict
 
 from faceage_jax.ages import Ranges, years_outside
-from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.data.sameness import Codes
@@ -23,7 +22,6 @@ class Job:
     config: ConfigDict
     steps: Steps
     pipeline: Pipeline
-    augment: Augmentation
     train: Indices
     val: Indices
     people: Codes

@@ -17,7 +17,7 @@ from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Diverged, Preempted, UserError
 from faceage_jax.inference.batched import estimate_rows, over_rows
-from faceage_jax.models.weights import Weights, blank_model, weights_of
+from faceage_jax.models.weights import Weights, blank_model, learning_weights
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 from faceage_jax.training.job import Job
 from faceage_jax.training.monitor import Callback, Monitor
@@ -90,7 +90,7 @@ class _Loop:
     def run(self) -> Fitted:
         job, config = self.job, self.config
         constants = mesh.replicate(RunConstants(np.uint32(config.seed), np.int32(self.steps.stop)))
-        with job.pipeline.training(job.train, job.targets, self.steps, config.seed, job.augment) as batches:
+        with job.pipeline.training(job.train, job.targets, self.steps, config.seed) as batches:
             for step, batch in self.monitor.timed_input(batches):
                 requests = np.full(len(batch.labels), self.requests.current(), np.uint8)
                 self.state, *report = self.compiled.train(self.state, *mesh.shard((batch, requests)), constants)
@@ -197,7 +197,7 @@ class _Loop:
             weights = mesh.to_host(hosts.together(job.first_weights))
             return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
 
-        blank = weights_of(blank_model(job.steps.architecture))
+        blank = learning_weights(blank_model(job.steps.architecture))
         layout = {"latest": jax.eval_shape(job.steps.begin, blank), "best": blank}
         if missing := _by_path(layout).keys() - checkpoint.arrays.keys():
             raise UserError(f"The checkpoint lacks {min(missing)}. Resume with the versions in config.json.")

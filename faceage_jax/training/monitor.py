@@ -76,6 +76,8 @@ class Monitor:
 
     def epoch_done(self, record: dict[str, float], epochs: int, error_name: str) -> None:
         self._write(self._step, {f"epoch/{name}": record[name] for name in record.keys() - {"epoch", "step"}})
+        if time.monotonic() - self._last_line < 1 and record["epoch"] < epochs:  # Epochs on frozen features fly by.
+            return
         error = f", validation {error_name} {record['validation_error']:.3f}" if "validation_error" in record else ""
         self._line(f"epoch {record['epoch']}/{epochs}, loss {record['loss']:.4f}{error}")
 

@@ -14,7 +14,7 @@ from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh as meshes
 from faceage_jax.models.interface import Compute, Labels, Outputs
 from faceage_jax.models.model import AgeModel, Architecture, Images
-from faceage_jax.models.weights import Arrays, Weights, model_with, roles, weights_of
+from faceage_jax.models.weights import Arrays, Weights, learning_weights, model_with, roles
 from faceage_jax.training import objective
 from faceage_jax.training.optimizer import OptimizerSpec
 
@@ -72,7 +72,7 @@ class Steps:
     def refit(self, weights: Weights, outputs: Outputs, labels: Labels, mask: Bool[Array, " batch"]) -> Arrays:
         model = self._model(weights)
         model.head.refit(outputs, labels, mask)
-        return weights_of(model).state
+        return learning_weights(model).state
 
     def _gradients(self, weights: Weights, batch: Batch, keys: Key[Array, " batch"]) -> tuple[Arrays, Arrays, Logs]:
         differentiate = jax.grad(self._loss, has_aux=True)
@@ -96,7 +96,7 @@ class Steps:
     ) -> tuple[Float[Array, ""], tuple[Arrays, Logs]]:
         model = self._model(Weights(params, state))
         logs = objective.losses(model, batch.images, batch.labels, keys)
-        return logs["loss"], (weights_of(model).state, logs)
+        return logs["loss"], (learning_weights(model).state, logs)
 
     def _model(self, weights: Weights) -> AgeModel:
         return model_with(self.architecture, self.compute, weights.merged())

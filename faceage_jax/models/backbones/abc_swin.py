@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from faceage_jax.errors import UserError
+from faceage_jax.hub import Published
 from faceage_jax.models.backbones import swin, swin_weights
 from faceage_jax.models.backbones.abc_branch import AbcBranch, head_overlap
 from faceage_jax.models.interface import (
@@ -16,8 +17,8 @@ from faceage_jax.models.interface import (
     FeatureMap,
     Features,
     Keys,
+    Link,
     NamedArrays,
-    Published,
     Stages,
 )
 from faceage_jax.models.registry import register
@@ -81,3 +82,11 @@ class AbcSwin(Backbone):
 
     def stages_in_order(self) -> Stages:
         return [[self.embedding], *([stage] for stage in self.trunk.stages)]
+
+    def links(self) -> list[Link]:
+        def stem(images: FeatureMap, keys: Keys) -> FeatureMap:
+            return jnp.concatenate([self.embedding(images), *(self.branch(images)[:1] if self.branch else ())], -1)
+
+        stem_modules = [self.embedding, *([self.branch] if self.branch else ())]
+        blocks = [link for stage in self.trunk.stages for link in stage.links()]
+        return [Link(stem_modules, stem), *blocks, Link([self.trunk.norm], self.trunk.pool)]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from faceage_jax.errors import UserError
+from faceage_jax.hub import Published
 from faceage_jax.models.backbones import resnext_weights
 from faceage_jax.models.interface import (
     Backbone,
@@ -15,11 +16,12 @@ from faceage_jax.models.interface import (
     FeatureMap,
     Features,
     Keys,
+    Link,
     NamedArrays,
-    Published,
     Stages,
+    follow,
 )
-from faceage_jax.models.layers.basic import Dense, convolution, run_block
+from faceage_jax.models.layers.basic import Dense, block_link, convolution
 from faceage_jax.models.layers.channel_attention import ChannelAttention, adaptive_kernel_size
 from faceage_jax.models.layers.grouped_conv import GroupedConv
 from faceage_jax.models.layers.norms import BatchNorm
@@ -116,11 +118,12 @@ class ResNeXt(Backbone):
             self.stages.append(blocks)
 
     def __call__(self, images: FeatureMap, keys: Keys) -> Features:
-        x = _max_pool(nnx.relu(self.bn1(self.conv1(images), keys is None)))
-        for blocks in self.stages:
-            for block in blocks:
-                x = run_block(block, x, keys, self.remat)
-        return Features(x.mean((1, 2), dtype=jnp.float32))
+        return Features(follow(self.links(), images, keys))
+
+    def links(self) -> list[Link]:
+        stem = Link([self.conv1, self.bn1], lambda x, keys: _max_pool(nnx.relu(self.bn1(self.conv1(x), keys is None))))
+        blocks = [block_link(block, self.remat) for stage in self.stages for block in stage]
+        return [stem, *blocks, Link([], lambda x, keys: x.mean((1, 2), dtype=jnp.float32))]
 
     def stages_in_order(self) -> Stages:
         return [[self.conv1, self.bn1], *self.stages]

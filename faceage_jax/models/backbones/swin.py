@@ -1,6 +1,7 @@
 """The Swin Transformer (Liu et al., 2021), cut in two so that ABC-Swin can join in after the embedding."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from faceage_jax.models.interface import Compute, FeatureMap, Keys, Table, fold_in
+from faceage_jax.models.interface import Compute, FeatureMap, Keys, Link, Table, fold_in, follow
 from faceage_jax.models.layers.attention import attend, split_heads
 from faceage_jax.models.layers.basic import Dense, dropout, gelu, pad_to_multiple, run_block
 from faceage_jax.models.layers.norms import LayerNorm
@@ -100,11 +101,15 @@ class Stage(nnx.Module):
         self.merge, self.blocks, self.remat = merge, nnx.List(blocks), remat
 
     def __call__(self, x: FeatureMap, keys: Keys) -> FeatureMap:
-        if self.merge is not None:
-            x = self.merge(x)
-        for index, block in enumerate(self.blocks):
-            x = run_block(block, x, fold_in(keys, index), self.remat)
-        return x
+        return follow(self.links(), x, keys)
+
+    def links(self) -> list[Link]:
+        def run(block: Block, merges: bool, x: FeatureMap, keys: Keys) -> FeatureMap:
+            return run_block(block, self.merge(x) if self.merge and merges else x, keys, self.remat)
+
+        first, *rest = self.blocks
+        opening = Link([first, *([self.merge] if self.merge else ())], functools.partial(run, first, True))
+        return [opening, *(Link([block], functools.partial(run, block, False)) for block in rest)]
 
 
 class SwinTrunk(nnx.Module):
@@ -132,4 +137,7 @@ class SwinTrunk(nnx.Module):
     def __call__(self, x: FeatureMap, keys: Keys) -> Float[Array, "batch width"]:
         for index, stage in enumerate(self.stages):
             x = stage(x, fold_in(keys, index))
+        return self.pool(x, keys)
+
+    def pool(self, x: FeatureMap, keys: Keys) -> Float[Array, "batch width"]:
         return self.norm(x.astype(jnp.float32)).mean((1, 2))

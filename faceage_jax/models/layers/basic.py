@@ -5,11 +5,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from faceage_jax.models.interface import FeatureMap, Keys
+from faceage_jax.models.interface import FeatureMap, Keys, Link
+
+_LARGE_KERNEL = 1 << 16  # Below it, rounding the inputs is a large share of a product's time.
 
 
 class Dense(nnx.Linear):
     """Works on tokens flattened to a matrix, whose gradient XLA computes much faster on a CPU."""
+
+    bfloat16_product = False
 
     def __init__(
         self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs, *, bias: bool = True, std: float = 0.02
@@ -18,7 +22,38 @@ class Dense(nnx.Linear):
         super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, rngs=rngs)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:  # type: ignore[override]
-        return super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+        tokens = x.reshape(-1, x.shape[-1])
+        if self.bfloat16_product and self.kernel.size >= _LARGE_KERNEL:
+            y = bfloat16_product(tokens, self.kernel[...]) + (0 if self.bias is None else self.bias[...][None])
+        else:
+            y = super().__call__(tokens)
+        return y.reshape(*x.shape[:-1], -1)
+
+
+Matrix = Float[Array, "rows columns"]
+
+
+@jax.custom_vjp
+def bfloat16_product(x: Matrix, kernel: Matrix) -> Matrix:
+    """Written out because the derived backward pass would multiply in float32."""
+    return _forward(x, kernel)[0]
+
+
+def _product(left: Matrix, right: Matrix) -> Matrix:
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+
+def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
+    rounded = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+    return _product(*rounded), rounded
+
+
+def _backward(rounded: tuple[Matrix, Matrix], d_output: Matrix) -> tuple[Matrix, Matrix]:
+    (x, kernel), d_output = rounded, d_output.astype(jnp.bfloat16)
+    return _product(d_output, kernel.T), _product(x.T, d_output)
+
+
+bfloat16_product.defvjp(_forward, _backward)
 
 
 @jax.checkpoint
@@ -65,3 +100,7 @@ def run_block(block: nnx.Module, x: FeatureMap, keys: Keys, remat: bool) -> Feat
         return block(x, keys)  # type: ignore[operator]
 
     return (nnx.remat(run) if remat else run)(block, x, keys)
+
+
+def block_link(block: nnx.Module, remat: bool) -> Link:
+    return Link([block], lambda x, keys: run_block(block, x, keys, remat))

@@ -3,6 +3,8 @@
 Statistics are float32 whatever the compute type.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -19,27 +21,28 @@ Kept = tuple[Tokens, Float[Array, "tokens 1"], Vector]
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, epsilon: float = _EPSILON) -> None:
+        self.epsilon = epsilon
         self.scale, self.bias = nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return _layer_norm(x.reshape(-1, x.shape[-1]), self.scale[...], self.bias[...]).reshape(x.shape)
+        return _layer_norm(x.reshape(-1, x.shape[-1]), self.scale[...], self.bias[...], self.epsilon).reshape(x.shape)
 
 
-@jax.custom_vjp
-def _layer_norm(x: Tokens, scale: Vector, bias: Vector) -> Tokens:
-    return _layer_norm_forward(x, scale, bias)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _layer_norm(x: Tokens, scale: Vector, bias: Vector, epsilon: float) -> Tokens:
+    return _layer_norm_forward(x, scale, bias, epsilon)[0]
 
 
-def _layer_norm_forward(x: Tokens, scale: Vector, bias: Vector) -> tuple[Tokens, Kept]:
+def _layer_norm_forward(x: Tokens, scale: Vector, bias: Vector, epsilon: float) -> tuple[Tokens, Kept]:
     exact = x.astype(jnp.float32)
     mean = exact.mean(-1, keepdims=True)
-    inverse_spread = jax.lax.rsqrt(jnp.square(exact - mean).mean(-1, keepdims=True) + _EPSILON)
+    inverse_spread = jax.lax.rsqrt(jnp.square(exact - mean).mean(-1, keepdims=True) + epsilon)
     normal = (exact - mean) * inverse_spread
     return (normal * scale[None] + bias[None]).astype(x.dtype), (normal.astype(x.dtype), inverse_spread, scale)
 
 
-def _layer_norm_backward(kept: Kept, d_output: Tokens) -> tuple[Tokens, Vector, Vector]:
+def _layer_norm_backward(epsilon: float, kept: Kept, d_output: Tokens) -> tuple[Tokens, Vector, Vector]:
     normal, inverse_spread, scale = kept
     normal, exact = normal.astype(jnp.float32), d_output.astype(jnp.float32)
     d_normal = exact * scale[None]

@@ -1,0 +1,148 @@
+"""Builds the two models inside the package anew.
+
+    python benchmarks/rebuild_shipped.py [--data_dir=DIR] [--out=faceage_jax/stored/shipped]
+
+It needs the `bench` extra, and two prepared sets with given splits: `utkface_holdout` and `aaf`. Only the first one's
+training part is trained on. Both validation parts set the intervals, and neither test part is read.
+"""
+
+import argparse
+import collections
+import dataclasses
+import logging
+import tempfile
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from etils import epath
+from jaxtyping import Float
+
+from faceage_jax import distribution, xla
+from faceage_jax.ages import OLDEST, AgeScale
+from faceage_jax.data.dataset import Dataset, data_root, open_dataset
+from faceage_jax.data.protocols import Split
+from faceage_jax.data.seen import Seen
+from faceage_jax.experiments import score_model
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import Plan, make_plan
+from faceage_jax.hub import Published
+from faceage_jax.scoring import results
+from faceage_jax.scoring.calibration import Calibration, Evidence
+from faceage_jax.stored import model_folder
+from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.training import loop
+
+PROMPTS = ("face of a {}-year-old.", "a portrait of a person, age {}.")
+PHOTOS_OF_AN_AGE = 17  # So that UTKFace's peak at 26 does not draw teenagers up.
+RECIPE = {
+    "model": {
+        "median": False,
+        "prior": dict(hidden=0, dropout=0.2, sigma_growth=0.1, minors_weight=5, middle_weight=3),
+    },
+    "optimizer": {"learning_rate": 3e-4, "weight_decay": 20},
+    "epochs": 26,
+}
+_OLDEST_PROMPT = 100  # Larger numbers match faces of any age.
+_TOKENS = 64  # The text tower answers from its last token, so it needs the padding that it was trained with.
+_BASE = "The frozen tower is Google's SigLIP (Apache-2.0)."
+_CHOSEN = "Its settings and interval widths were chosen on the validation parts of UTKFace and All-Age-Faces."
+NOTES = {
+    "zero-shot": [
+        "No weight is fitted to face data: the head holds SigLIP's embeddings of a caption for each age.",
+        _CHOSEN,
+        _BASE,
+    ],
+    "builtin": [
+        "NON-COMMERCIAL: it is fitted to UTKFace (Zhang, Song and Qi), whose terms allow only such research.",
+        _CHOSEN,
+        _BASE,
+    ],
+}
+
+
+def captions(published: Published) -> Float[np.ndarray, "embedding ages"]:
+    """A unit column for each age: the mean direction of its prompts."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(published.repo, revision=published.revision)
+    tower = transformers.SiglipTextModel.from_pretrained(published.repo, revision=published.revision).eval()
+    total = 0
+    for prompt in PROMPTS:
+        texts = [prompt.format(age) for age in range(_OLDEST_PROMPT + 1)]
+        tokens = tokenizer(texts, padding="max_length", max_length=_TOKENS, return_tensors="pt").input_ids
+        with torch.no_grad():
+            total += torch.nn.functional.normalize(tower(tokens).pooler_output)
+    return torch.nn.functional.normalize(total).numpy().T[:, np.arange(OLDEST + 1).clip(0, _OLDEST_PROMPT)]
+
+
+def balanced(plan: Plan) -> Split:
+    parts, taken = plan.split(0).parts.copy(), collections.Counter[float | None]()
+    for index, row in enumerate(plan.dataset.rows):
+        taken[row.age] += parts[index] == "train"
+        if parts[index] != "train" or taken[row.age] > PHOTOS_OF_AN_AGE:
+            parts[index] = "unused"
+    return Split(parts)
+
+
+def validation_part(dataset: Dataset) -> Split:
+    return Split(
+        np.array(["val" if row.part == "val" and row.face_found else "unused" for row in dataset.rows], object)
+    )
+
+
+def calibrated(model: SavedModel, sets: list[Dataset]) -> SavedModel:
+    """On both sets together, and with intervals as wide as the harder one needs."""
+    evidence = []
+    for dataset in sets:
+        rows = validation_part(dataset)["val"]
+        estimate = score_model.estimate(model, dataset, rows)
+        print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")
+        evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
+
+    def fit(spreads: np.ndarray, labels: np.ndarray) -> Calibration:
+        return Calibration.fit(Evidence(distribution.Spread(*spreads.T), labels, np.arange(len(labels))), AgeScale())
+
+    together = fit(*(np.concatenate(parts) for parts in zip(*evidence, strict=True)))
+    widest = max(fit(*own).stretch for own in evidence)
+    return dataclasses.replace(model, calibration=dataclasses.replace(together, stretch=widest))
+
+
+def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[Dataset], run: dict[str, Any]) -> None:
+    parts = plan.architecture, arrays, plan.pipeline.alignment, Calibration(), (), plan.start.base
+    model = calibrated(SavedModel(*parts, record={"format_version": model_folder.FORMAT_VERSION}), sets)
+    run = plan.description() | run | {"name": folder.name, "calibrated_on": "UTKFace and All-Age-Faces"}
+    model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES[folder.name]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data_dir")
+    parser.add_argument("--out", type=epath.Path, default=model_folder.SHIPPED["builtin"].parent)
+    args = parser.parse_args()
+    logging.getLogger("faceage_jax").setLevel(logging.INFO)
+    root, out = data_root(args.data_dir), epath.Path(args.out).resolve()
+    sets = [open_dataset(name, root) for name in ("utkface_holdout", "aaf")]
+
+    plan = make_plan(load_config("siglip:dataset=utkface_holdout,init=pretrained", RECIPE), root)
+    assert plan.start.base
+    arrays = plan.start.arrays | {"head.captions": captions(plan.start.base.published)}
+    seen = Seen()
+    for dataset in sets:
+        seen = seen.plus(dataset, validation_part(dataset))
+    files_only = Seen(
+        validated=dataclasses.replace(seen.validated, likenesses=frozenset())
+    )  # Nothing drawn from a face.
+    publish(out / "zero-shot", plan, arrays, files_only, sets, {"dataset": "no face data", "epochs": 0})
+
+    plan = make_plan(load_config("siglip:dataset=utkface_holdout", RECIPE | {"init": out / "zero-shot"}), root)
+    assert plan.frozen
+    plan.frozen.fill((split := balanced(plan))["train"])
+    with tempfile.TemporaryDirectory() as workdir:
+        arrays = plan.start.arrays | loop.fit(plan.job(split), epath.Path(workdir), None).weights.merged()
+    run = {"dataset": f"{len(split['train']):,} photos of UTKFace", "init": "zero-shot"}
+    publish(out / "builtin", plan, arrays, seen.plus(plan.dataset, split), sets, run)
+
+
+if __name__ == "__main__":
+    with xla.compilation_cache():
+        main()

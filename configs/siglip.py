@@ -1,0 +1,31 @@
+"""A small head on SigLIP's frozen vision tower (Zhai et al., 2023): accurate after seconds of training.
+
+    faceage train --config=siglip:dataset=mine,init=builtin    # adapts the built-in model
+    faceage train --config=siglip:dataset=mine                 # starts from weights that saw no face data
+
+docs/benchmarks.md has the results to expect.
+"""
+
+from ml_collections import ConfigDict
+
+from faceage_jax.configs import common
+from faceage_jax.errors import UserError
+
+
+def get_config(options: common.Options = "") -> ConfigDict:
+    choices = common.parse_choices(options)
+    if choices.recipe == "paper":
+        raise UserError("siglip has only recipe=tuned.")
+    nano = common.size_of(choices) == "nano"
+    config = common.base_config("siglip", choices, epochs=30, batch=64)
+    common.use_tuned_recipe(config, 1e-3 if nano else 1e-5)
+    if (choices.train_blocks or "0") == "0" and not nano:  # Strong decay holds the head near what it started from.
+        config.optimizer.update(learning_rate=3e-4, weight_decay=10.0)
+    elif not nano:
+        config.optimizer.head_rate_scale = 20.0
+    config.model.prior.minors_weight = 3.0
+    config.update(res=choices.res or (64 if nano else 224), face_zoom=1.0, cross_fit=5)
+    config.update(init=choices.init or ("random" if nano else "zero-shot"), train_blocks=choices.train_blocks or "0")
+    config.model.update(backbone="siglip", head="softmax" if nano else "prior")
+    config.runtime.checkpoint_steps = 0
+    return config

@@ -1,0 +1,12 @@
+"""`faceage calibrate`."""
+
+import argparse
+
+from faceage_jax import api, xla
+from faceage_jax.commands.trainer_process import show
+
+
+def run(args: argparse.Namespace) -> int:
+    xla.dispatch_in_turn()
+    options = {name: getattr(args, name) for name in ("out", "data_dir", "unrelated_ids")}
+    return show(api.calibrate(args.model, args.dataset, **options))

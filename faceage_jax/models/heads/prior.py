@@ -1,0 +1,97 @@
+"""A softmax head that starts from what SigLIP's captions say of ages, and learns a smooth correction to that."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from faceage_jax import distribution
+from faceage_jax.ages import OLDEST, AgeScale, group_ranges
+from faceage_jax.distribution import Estimate
+from faceage_jax.errors import UserError
+from faceage_jax.models.interface import Ages, Head, HeadSpec, Keys, Outputs
+from faceage_jax.models.layers.basic import Dense, dropout, gelu
+from faceage_jax.models.registry import register
+
+# The weights cover all of these ages whatever the scale, so any head can start from any other.
+_AGES = np.arange(OLDEST + 1, dtype=np.float32)[None]
+_TEMPERATURE = 117.0  # SigLIP's own.
+_RARITY = 0.3 * np.maximum(_AGES - 90, 0)  # Captions don't know how few people live that long.
+_BROAD, _FINE = 6, 32  # A correction is a sum of so many curves over the ages.
+
+
+@register("prior")
+@dataclasses.dataclass(frozen=True)
+class PriorSpec(HeadSpec):
+    hidden: int = 128  # Units behind a finer correction. With 0 there is only the broad, linear one.
+    dropout: float = 0.5
+    sigma: float = 1.0  # Years, for the Gaussian around a newborn's label.
+    sigma_growth: float = 0.05  # Added for each year of age.
+    minors_weight: float = 1.0  # On the loss of ages under 18,
+    middle_weight: float = 1.0  # and of 35 to 59.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.dropout < 1 or self.sigma <= 0:
+            raise UserError("In model.prior, set dropout from 0 to below 1, and sigma above 0.")
+
+    def build(self, width: int, scale: AgeScale, rngs: nnx.Rngs) -> "PriorHead":
+        if width % 2:
+            raise UserError(f"The prior head needs features of even width, and this backbone gives {width}.")
+        return PriorHead(self, width, scale, rngs)
+
+
+class PriorHead(Head):
+    """Features are an embedding that `captions` can be compared with, then as many other values."""
+
+    def __init__(self, spec: PriorSpec, width: int, scale: AgeScale, rngs: nnx.Rngs) -> None:
+        self.spec, self.scale = spec, scale
+        self.captions = nnx.Variable(jnp.zeros((width // 2, OLDEST + 1)))  # Never trained: `zero-shot` brings them.
+        self.broad = Dense(width, _BROAD, "float32", rngs, std=0)
+        if spec.hidden:
+            self.hidden = Dense(width, spec.hidden, "float32", rngs)
+            self.fine = Dense(spec.hidden, _FINE, "float32", rngs, std=0)
+
+    def __call__(self, features: Float[Array, "batch width"], keys: Keys) -> Outputs:
+        halves = features.reshape(-1, 2, features.shape[1] // 2)
+        halves *= jax.lax.rsqrt(jnp.square(halves).sum(-1, keepdims=True) + 1e-12)
+        x = dropout(halves.reshape(-1, features.shape[1]) * halves.shape[-1] ** 0.5, self.spec.dropout, keys)
+        logits = _TEMPERATURE * halves[:, 0] @ self.captions[...] - _RARITY + self.broad(x) @ _bumps(_BROAD)
+        if self.spec.hidden:
+            logits += self.fine(gelu(self.hidden(x))) @ _bumps(_FINE)
+        if self.scale.groups:
+            ranges = group_ranges(self.scale.groups).round().astype(int).clip(0, OLDEST)
+            return jnp.stack([jax.nn.logsumexp(logits[:, low : high + 1], -1) for low, high in ranges], -1)
+        return logits[:, self.scale.first : self.scale.last + 1]
+
+    def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
+        log_predicted, offsets = jax.nn.log_softmax(outputs), self.scale.bins[None] - ages[:, None]
+        if self.scale.groups:
+            return -(log_predicted * (offsets == 0)).sum(-1)
+        sigma = self.spec.sigma + self.spec.sigma_growth * ages[:, None]
+        log_target = jax.nn.log_softmax(-0.5 * jnp.square(offsets / sigma))
+        weights = jnp.select(
+            [ages < 18, (ages >= 35) & (ages < 60)], [self.spec.minors_weight, self.spec.middle_weight], 1
+        )
+        return weights * (jnp.exp(log_target) * (log_target - log_predicted)).sum(-1)
+
+    def estimate(self, outputs: Outputs) -> Estimate:
+        probabilities = jax.nn.softmax(outputs)
+        return Estimate(distribution.mean(probabilities, self.scale), probabilities)
+
+    def inherit(self, trained: Head) -> bool:
+        if not isinstance(trained, PriorHead):
+            return False
+        self.captions, self.broad = trained.captions, trained.broad
+        if self.spec.hidden and trained.spec.hidden == self.spec.hidden:
+            self.hidden, self.fine = trained.hidden, trained.fine
+        return True
+
+
+def _bumps(count: int) -> Float[np.ndarray, "count ages"]:
+    """Gaussians spaced evenly in the root of age, since faces change fastest in childhood."""
+    place = np.sqrt(_AGES.clip(0, 100) + 2)
+    centres, spacing = np.linspace(place.min(), place.max(), count, retstep=True)
+    return np.exp(-0.5 * np.square((place - centres[:, None]) / spacing)).astype(np.float32)

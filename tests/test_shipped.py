@@ -1,0 +1,59 @@
+"""The two models inside the package. The tests on real photos download SigLIP."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support import CA_XTREE, parts_of
+
+import faceage_jax
+from faceage_jax import AgeEstimator
+from faceage_jax.stored import model_folder
+
+
+def test_they_are_small_and_state_their_terms():
+    assert sum(file.stat().st_size for folder in model_folder.SHIPPED.values() for file in folder.iterdir()) < 3e6
+    assert "NON-COMMERCIAL" in (model_folder.SHIPPED["builtin"] / "README.md").read_text()
+    seen = json.loads((model_folder.SHIPPED["zero-shot"] / "seen.json").read_text())
+    assert not seen["trained"]["photos"] and not seen["validated"]["likenesses"]
+
+
+def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
+    def offline(*_, **__):
+        raise FileNotFoundError
+
+    monkeypatch.delenv("FACEAGE_WEIGHTS", raising=False)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    status, out, err = faceage("predict", "photo.jpg")
+    (message,) = err.splitlines()
+    assert (status, out) == (2, "")
+    assert "google/siglip-base-patch16-224/resolve/" in message and "FACEAGE_WEIGHTS" in message
+
+
+def test_a_folder_of_such_a_name_needs_a_path(demo_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(demo_run(CA_XTREE) / "model", "builtin")
+    assert model_folder.load("./builtin").record["run"]["dataset"] == "demo"
+
+
+@pytest.mark.parametrize("name", ["builtin", "zero-shot"])
+def test_they_tell_the_ages_of_real_faces(real_data, name):
+    photos = sorted((real_data / "FGNET/images").iterdir())[::130]
+    ages = np.array([faces[0].age for _, faces, _ in AgeEstimator.load(name).predict_many(photos)])
+    assert np.abs(ages - [int(photo.name[4:6]) for photo in photos]).mean() < 6
+
+
+def test_builtin_is_not_scored_on_what_it_trained_on(real_data, tmp_path):
+    # It trained on every photo of so rare an age.
+    lines = [
+        line
+        for line in (real_data / "utkface_holdout.csv").read_text().splitlines()
+        if ",99," in line or ",100," in line
+    ]
+    parts = {f"{real_data}/{line.split(',')[0]}": line.split(",")[-1] for line in lines}
+    (tmp_path / "oldest.csv").write_text("\n".join(["path,age", *(f"{path},99" for path in parts)]))
+    faceage_jax.prepare("csv", tmp_path / "oldest.csv", max_bad_percent=50)
+    scored = parts_of(faceage_jax.evaluate(dataset="oldest", workdir=tmp_path / "score").workdir)
+    assert {parts[path] for path, part in scored.items() if part == "test"} == {"test"}
+    assert "seen by the source model" in scored.values()
