@@ -32,7 +32,7 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--config=abc_swin:epoch=3"], "Valid keys there: augment, batch, dataset, epochs"),
+        (["--config=abc_swin:epoch=3"], "Valid keys there: augment, batch, cross_fit, dataset, epochs"),
         (["--config=abc_swin:epochs=0"], "1 or more"),
         (["--config=abc_swin:size=huge"], "nano, tiny, base"),
         (["--config=ca_xtree:size=tiny"], "nano, base"),

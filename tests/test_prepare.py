@@ -123,6 +123,7 @@ def test_damage_is_named_and_prepare_mends_it(prepare, tmp_path, pattern, damage
     fingerprint = opened(tmp_path).fingerprint
     (file,) = (tmp_path / "data").rglob(pattern)
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    shards._open.cache_clear()  # As in a later process.
     with pytest.raises(UserError, match=r"(?s)is damaged.*faceage prepare"):
         shards.FaceSource(opened(tmp_path).shards)[5]
     assert prepare(table)[0] == 0

@@ -1,5 +1,6 @@
 """The two models inside the package. The tests on real photos download SigLIP."""
 
+import csv
 import json
 import shutil
 
@@ -39,9 +40,13 @@ def test_a_folder_of_such_a_name_needs_a_path(demo_run, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["builtin", "zero-shot"])
 def test_they_tell_the_ages_of_real_faces(real_data, name):
-    photos = sorted((real_data / "FGNET/images").iterdir())[::130]
-    ages = np.array([faces[0].age for _, faces, _ in AgeEstimator.load(name).predict_many(photos)])
-    assert np.abs(ages - [int(photo.name[4:6]) for photo in photos]).mean() < 6
+    with (real_data / "aaf.csv").open() as file:
+        rows = sorted((row for row in csv.DictReader(file) if row["split"] == "val"), key=lambda row: int(row["age"]))[
+            ::50
+        ]
+    results = AgeEstimator.load(name).predict_many([real_data / row["path"] for row in rows])
+    ages, true = np.array([faces[0].age for _, faces, _ in results]), np.array([int(row["age"]) for row in rows])
+    assert np.abs(ages - true).mean() < 0.7 * np.abs(true - np.median(true)).mean()
 
 
 def test_builtin_is_not_scored_on_what_it_trained_on(real_data, tmp_path):
