@@ -19,8 +19,8 @@ def get_config(options: common.Options = "") -> ConfigDict:
     nano = common.size_of(choices) == "nano"
     config = common.base_config("siglip", choices, epochs=30, batch=64)
     common.use_tuned_recipe(config, 1e-3 if nano else 1e-5)
-    if (choices.train_blocks or "0") == "0" and not nano:  # Strong decay holds the head near what it started from.
-        config.optimizer.update(learning_rate=3e-4, weight_decay=10.0)
+    if (choices.train_blocks or "0") == "0" and not nano:  # Strong decay holds the head near the captions.
+        config.optimizer.update(learning_rate=3e-4, weight_decay=3.0)
     elif not nano:
         config.optimizer.head_rate_scale = 20.0
     config.model.prior.minors_weight = 3.0
