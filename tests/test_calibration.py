@@ -42,6 +42,12 @@ def test_too_few_people_and_ranges_leave_it_uncalibrated():
     assert not Calibration.fit(ranges, YEARS).calibrated
 
 
+def test_without_subjects_the_count_is_of_photos_even_where_two_are_copies():
+    ages = np.arange(20.0, 40)
+    evidence = Evidence(Spread(ages, ages / 9, ages / 9), np.stack([ages, ages], 1), np.arange(20).clip(1), named=False)
+    assert Calibration.fit(evidence, YEARS).people == 20
+
+
 @pytest.mark.parametrize("people", [10, 40])
 @pytest.mark.parametrize("personal", [0, 0.5, 0.9])
 def test_intervals_hold_when_errors_cluster_by_person_and_the_same_photos_pick_the_epoch(people, personal):

@@ -84,7 +84,8 @@ class Plan:
         )
 
     def calibration(self, rows: Indices, spread: Float[np.ndarray, "3 rows"]) -> Calibration:
-        evidence = Evidence(Spread(*spread), self.dataset.labels[rows], self.protocol.same.person[rows])
+        people, named = self.protocol.same.person[rows], self.protocol.has_subjects
+        evidence = Evidence(Spread(*spread), self.dataset.labels[rows], people, named)
         return Calibration.fit(evidence, self.architecture.scale)
 
     def predictions(self, estimates: Estimates, calibration: Calibration, fold: int) -> Predictions | None:

@@ -24,6 +24,7 @@ class Evidence(NamedTuple):
     spread: Spread
     labels: Ranges
     people: People
+    named: bool = True  # Otherwise `people` only joins copies, and the count is of photos.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +52,12 @@ class Calibration:
             evidence.people[exact],
         )
         plain = cls(
-            people=len(np.unique(people)),
+            people=len(np.unique(people)) if evidence.named else len(ages),
             images=len(ages),
             minors=int((labels[:, 1] < age_checks.ADULT).sum()),
             challenge_ages=age_checks.challenge_ages(evidence.spread.age, labels),
         )
-        if plain.people < MIN_PEOPLE:
+        if len(np.unique(people)) < MIN_PEOPLE:
             return plain
         slope, offset = _platt(_margins(spread, scale), ages, scale)
         return dataclasses.replace(
