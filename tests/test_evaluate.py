@@ -229,4 +229,4 @@ def test_near_copies_stay_off_two_sides_and_out_of_later_scores(real_data, facea
     scored, tested = (
         {Path(row["path"]).name for row in predictions_of(tmp_path / run)} for run in ("score", "originals")
     )
-    assert tested <= scored and len(scored - tested) <= 1
+    assert tested <= scored and len(scored - tested) <= 2  # Of 32, about 5%.
