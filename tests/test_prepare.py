@@ -232,7 +232,7 @@ def test_the_function_checks_its_arguments(tmp_path, wrong):
 
 
 def test_help_imports_no_numpy():
-    code = "import sys; from faceage_jax import cli; cli.build_parser(); sys.exit('numpy' in sys.modules)"
+    code = "import sys; from faceage_jax import cli; cli.flags.build_parser(); sys.exit('numpy' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code]) == 0
 
 

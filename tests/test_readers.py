@@ -7,7 +7,7 @@ import pytest
 import scipy.io
 from support import save_face
 
-from faceage_jax import cli
+from faceage_jax.commands import flags
 from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, utkface
 from faceage_jax.data_prep.prepare import OWN_READERS, PUBLIC_READERS, prepare
 from faceage_jax.errors import UserError
@@ -102,7 +102,7 @@ def test_all_of_utkface_is_accounted_for(real_data):
 
 
 def test_the_command_offers_every_kind():
-    assert (*OWN_READERS, *PUBLIC_READERS) == cli.KINDS
+    assert (*OWN_READERS, *PUBLIC_READERS) == flags.KINDS
 
 
 def test_fairface(real_data, tmp_path):
