@@ -15,8 +15,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from faceage_jax import files
-from faceage_jax.distributed import hosts
-from faceage_jax.errors import UserError
+from faceage_jax.distributed import hosts, mesh
+from faceage_jax.errors import Diverged, UserError
 from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 2
@@ -35,6 +35,7 @@ class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
         self._saving: int | None = None
+        self._newest: int | None = None
         host = jax.process_index()
         self._alone = ocp.options.MultiprocessingOptions(
             primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
@@ -58,7 +59,20 @@ class Checkpoints:
     def save(self, step: int, checkpoint: Checkpoint) -> None:
         """Returns while the write goes on. Every host calls it."""
         self.wait()
+        checkpoint = checkpoint._replace(arrays=mesh.to_host(checkpoint.arrays))
+        # Scalars and the validation's records may hold infinity: it stands for no result yet.
+        weights = (array for name, array in checkpoint.arrays.items() if ":" in name and array.ndim)
+        if not all(np.isfinite(array).all() for array in weights):
+            raise self.diverged("A weight", step)
         hosts.on_lead(lambda: self._start_saving(step, checkpoint))
+        self._newest = step
+
+    def diverged(self, what: str, step: int) -> Diverged:
+        kept = f"The checkpoint of step {self._newest} is kept" if self._newest else "None was saved yet"
+        return Diverged(
+            f"{what} is not finite at step {step}, so training stopped without another "
+            f"checkpoint. {kept}. Try a lower --config.optimizer.learning_rate, in a new workdir."
+        )
 
     def wait(self) -> None:
         hosts.on_lead(self._finish_saving)
@@ -72,7 +86,7 @@ class Checkpoints:
 
     def restore_newest(self) -> Checkpoint | None:
         step, checkpoint = hosts.together(lambda: self._newest_sound() if hosts.is_lead() else (None, None))
-        step = hosts.gather(step)[0]
+        self._newest = step = hosts.gather(step)[0]
         return None if step is None else hosts.together(lambda: checkpoint or self._read(step))
 
     def _start_saving(self, step: int, checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ from faceage_jax import allocator, distribution
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
-from faceage_jax.errors import Diverged, Preempted, UserError
+from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import estimate_rows, over_rows
 from faceage_jax.models.weights import Weights, blank_model, learning_weights
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
@@ -77,7 +77,6 @@ class _Loop:
         self.head = blank_model(job.steps.architecture).head
         self.picked = CrossPicked.empty(len(job.val))
         self.state, self.best, self.progress = self._start()
-        self.saved_step = self.progress.step
         self.steps = range(self.progress.step, self.config.epochs * job.steps_per_epoch)
         settings = self.config.runtime
         self.requests = Requests(settings.checkpoint_minutes)
@@ -180,14 +179,9 @@ class _Loop:
         self.monitor.epoch_done(record, self.config.epochs, self.job.error_name)
 
     def _save(self) -> None:
-        arrays = _by_path({"latest": mesh.to_host(self.state), "best": self.best})
-        for array in arrays.values():
-            # The plateau's best value starts at infinity, and is the one scalar that may be.
-            if array.ndim:
-                self._require_finite("A weight", array)
+        arrays = _by_path({"latest": self.state, "best": self.best})
         arrays |= self.picked._asdict() if len(self.job.val) else {}
         self.checkpoints.save(self.progress.step, Checkpoint(arrays, dataclasses.asdict(self.progress)))
-        self.saved_step = self.progress.step
         self.requests.saved()
 
     def _start(self) -> tuple[TrainState, Weights, Progress]:
@@ -212,11 +206,7 @@ class _Loop:
 
     def _require_finite(self, what: str, value: Any) -> None:
         if not np.isfinite(value).all():
-            kept = f"The checkpoint of step {self.saved_step} is kept" if self.saved_step else "None was saved yet"
-            raise Diverged(
-                f"{what} is not finite at step {self.progress.step}, so training stopped without another "
-                f"checkpoint. {kept}. Try a lower --config.optimizer.learning_rate, in a new workdir."
-            )
+            raise self.checkpoints.diverged(what, self.progress.step)
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
