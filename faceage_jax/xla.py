@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 COMPILATION_CACHE = "~/.cache/faceage/compiled"
+_MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def compiler_options() -> dict[str, str]:
@@ -26,9 +27,19 @@ def dispatch_in_turn() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def take_memory_as_needed() -> None:
+    """Keeps JAX from reserving 75% of a GPU, unless the user asks for a share. Too late once JAX has its devices."""
+    if not any(map(os.environ.get, _MEMORY_FRACTIONS)):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 @contextlib.contextmanager
 def compilation_cache(folder: str = COMPILATION_CACHE) -> Iterator[None]:
-    """Keeps compiled programs in `folder` meanwhile, unless JAX has a cache of the user's own."""
+    """Keeps compiled programs in `folder` meanwhile, unless JAX has a cache of the user's own.
+
+    Several GPU hosts get no cache at all. Only host 0 writes one, and if it alone finds a program there,
+    the others wait a day for its share of the autotuning.
+    """
     import jax
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
@@ -37,9 +48,14 @@ def compilation_cache(folder: str = COMPILATION_CACHE) -> Iterator[None]:
             jax.config.update(name, value)
         reset_cache()
 
-    ours = {"jax_compilation_cache_dir": os.path.expanduser(folder), "jax_persistent_cache_min_compile_time_secs": 0}
+    ours: dict[str, object] = {}
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
+        ours["jax_enable_compilation_cache"] = False
+    elif folder and not jax.config.values["jax_compilation_cache_dir"]:
+        ours["jax_compilation_cache_dir"] = os.path.expanduser(folder)
+        ours["jax_persistent_cache_min_compile_time_secs"] = 0
     with contextlib.ExitStack() as undo:
-        if folder and not jax.config.values["jax_compilation_cache_dir"]:
+        if ours:
             undo.callback(apply, {name: jax.config.values[name] for name in ours})
             apply(ours)
         yield

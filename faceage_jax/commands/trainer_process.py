@@ -15,6 +15,7 @@ def start(args: argparse.Namespace) -> dict[str, Any]:
         interrupts.stop_on_sigterm()
     xla.dispatch_in_turn()
     hosts.join(args.cluster, args.coordinator, args.num_processes, args.process_id)
+    hosts.require_accelerator()
     if not hosts.is_lead():
         logging.getLogger("faceage_jax").setLevel(logging.ERROR)
     return {name: getattr(args, name) for name in ("config", "workdir", "overrides", "data_dir")}

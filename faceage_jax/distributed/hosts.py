@@ -1,6 +1,7 @@
 """Several hosts acting as one: joining up, and failing together when one of them cannot go on."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,16 +26,44 @@ def join(cluster: str | None, coordinator: str | None, count: int | None, index:
         raise UserError("Give --coordinator, --num_processes and --process_id together, or use --cluster=tpu.")
     if count is not None and index is not None and not 0 <= index < count:
         raise UserError(f"--process_id is {index}. With {count} processes it runs from 0 to {count - 1}.")
+    if not (patience := os.environ.get("FACEAGE_JOIN_SECONDS", "300")).isdecimal():
+        raise UserError(f"FACEAGE_JOIN_SECONDS is {patience!r}. Set it to a whole number.")
     # The trainer handles SIGTERM itself, in the same way on one host and on many.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        coordinator,
-        count,
-        index,
-        cluster_detection_method=None if cluster else "deactivate",
-        # Left alone, the coordinator listens on every interface.
-        coordinator_bind_address=coordinator if coordinator and coordinator.startswith(_LOOPBACK) else None,
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method=None if cluster else "deactivate",
+            # Left alone, the coordinator listens on every interface.
+            coordinator_bind_address=coordinator if coordinator and coordinator.startswith(_LOOPBACK) else None,
+            initialization_timeout=int(patience),
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except ValueError as error:  # Detection found nothing.
+        if not cluster:
+            raise
+        raise UserError('--cluster=tpu found no TPU. Run it on a TPU VM, after pip install ".[tpu]".') from error
+
+
+def require_accelerator() -> None:
+    """Where JAX_PLATFORMS names one first, as the launchers do. Call it after `join`.
+
+    JAX itself passes over `cuda` in silence on a host with no NVIDIA device.
+    """
+    wanted = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
+    if wanted == "cpu":
+        return
+    try:
+        if jax.default_backend() != "cpu":
+            return
+        reason = ""
+    except (RuntimeError, AssertionError) as error:  # The second if it passed over every platform.
+        reason = str(error).partition(" (set JAX_PLATFORMS")[0]
+    raise UserError(
+        f"JAX_PLATFORMS asks for {wanted}, which JAX cannot use on this host ({reason or 'it sees no such device'}). "
+        'Check that the job has the device and its driver, and that ".[cuda]" or ".[tpu]" is installed.'
     )
 
 
@@ -54,7 +83,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def together(action: Callable[[], Result]) -> Result:
-    """Runs `action` on every host. If it fails on one, it fails on all, so that none is left waiting."""
+    """Runs `action` on every host. If it fails on one, it fails alike on all, so that none is left waiting."""
     if jax.process_count() == 1:
         return action()
     result: Any = None
@@ -62,10 +91,13 @@ def together(action: Callable[[], Result]) -> Result:
     try:
         result = action()
     except (UserError, OSError) as error:
-        failure = str(error)
-    for host, message in enumerate(gather(failure)):
-        if message is not None:
-            raise UserError(f"On host {host}: {message}")
+        told = error if isinstance(error, UserError) else UserError.of_storage(error)
+        failure = told.exit_status, str(told)
+    for host, theirs in enumerate(gather(failure)):
+        if theirs is not None:
+            status, message = theirs
+            kind = next(kind for kind in (UserError, *UserError.__subclasses__()) if kind.exit_status == status)
+            raise kind(f"On host {host}: {message}")
     return result
 
 

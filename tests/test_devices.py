@@ -1,0 +1,68 @@
+"""What a process makes of its accelerators and its fellow hosts. Neither is here, so JAX's answers are stood in for."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from faceage_jax import xla
+from faceage_jax.distributed import hosts
+from faceage_jax.errors import Diverged, UserError
+
+
+@pytest.mark.parametrize("platforms", ["cuda", "absent,cpu"])
+def test_an_accelerator_that_was_asked_for_must_be_there(platforms):
+    environment = os.environ | {"JAX_PLATFORMS": platforms, "CUDA_VISIBLE_DEVICES": ""}
+    program = "from faceage_jax.distributed import hosts; hosts.require_accelerator()"
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert f"UserError: JAX_PLATFORMS asks for {platforms.split(',')[0]}," in done.stderr.splitlines()[-1]
+
+
+def test_training_does_not_fall_back_on_the_cpu(faceage, tmp_path):
+    jax.devices()
+    jax.config.update("jax_platforms", "cuda,cpu")
+    try:
+        status, _, errors = faceage("train", "--config=abc_swin", f"--workdir={tmp_path}/run")
+    finally:
+        jax.config.update("jax_platforms", "cpu")
+    assert (status, errors.count("\n"), "asks for cuda" in errors, os.listdir(tmp_path)) == (2, 1, True, [])
+
+
+@pytest.mark.parametrize(("backend", "count", "kept"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)])
+def test_several_gpu_hosts_all_compile(monkeypatch, tmp_path, backend, count, kept):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.distributed, "is_initialized", lambda: True)
+        patch.setattr(jax, "process_count", lambda: count)
+        patch.setattr(jax, "default_backend", lambda: backend)
+        before = jax.config.values["jax_compilation_cache_dir"]
+        jax.config.update("jax_compilation_cache_dir", None)
+        try:
+            with xla.compilation_cache(str(tmp_path)):
+                jax.jit(lambda number: number + count)(1.0)
+        finally:
+            jax.config.update("jax_compilation_cache_dir", before)
+    assert (bool(os.listdir(tmp_path)), jax.config.values["jax_enable_compilation_cache"]) == (kept, True)
+
+
+@pytest.mark.parametrize(
+    ("own", "preallocate"),
+    [({}, "false"), ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"), ({"XLA_CLIENT_MEM_FRACTION": ".5"}, None)],
+)
+def test_the_users_memory_settings_come_first(monkeypatch, own, preallocate):
+    monkeypatch.setattr(os, "environ", dict(own))
+    xla.take_memory_as_needed()
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate
+
+
+@pytest.mark.parametrize(("failure", "kind"), [(Diverged("nan"), Diverged), (PermissionError("denied"), UserError)])
+def test_one_hosts_failure_has_the_same_status_on_all(monkeypatch, failure, kind):
+    def fail():
+        raise failure
+
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(hosts, "gather", lambda value: [None, value])
+    with pytest.raises(UserError, match=f"On host 1: {failure}") as raised:
+        hosts.together(fail)
+    assert raised.type is kind
