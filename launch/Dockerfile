@@ -1,7 +1,9 @@
 # From the top of the checkout: docker build -f launch/Dockerfile -t faceage .
 # JAX's wheels bring CUDA with them, so the node needs only NVIDIA's driver.
 FROM python:3.11-slim
-ARG EXTRA=cuda
+ARG EXTRA=cuda,s3
+# GKE mounts the driver here, and leaves it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY faceage_jax faceage_jax

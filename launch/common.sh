@@ -1,13 +1,36 @@
 # shellcheck shell=bash
 # Shared by the launchers.
 
-# shellcheck disable=SC2034
-readonly PREEMPTED=75 # faceage saved after SIGTERM; running it again resumes.
+readonly PREEMPTED=75   # faceage saved after SIGTERM; running it again resumes.
+readonly UNAVAILABLE=69 # Storage, the Hub or another host failed, which may pass.
 dry_run=false
 
-die() {
+say() {
   echo "${0##*/}: $*" >&2
+}
+
+die() {
+  say "$@"
   exit 2
+}
+
+pause() {
+  sleep "${FACEAGE_POLL_SECONDS:-30}"
+}
+
+is_resumable() {
+  (($1 == PREEMPTED || $1 == UNAVAILABLE))
+}
+
+# Prints the status of a run, given its processes'. One's failure makes the others lose a peer or abort, so
+# a plain failure comes first, and death by a signal last.
+overall_status() {
+  local own rank best=0 status=0
+  for own; do
+    rank=$((own == 0 ? 0 : own > 128 ? 1 : own == PREEMPTED ? 2 : own == UNAVAILABLE ? 3 : own == 1 ? 4 : 5))
+    if ((rank > best)); then best=$rank status=$own; fi
+  done
+  echo "$status"
 }
 
 # Prints the comment at the top of the script.

@@ -7,7 +7,7 @@
 #   --devices=1     devices for each
 #   --platform=cpu  cpu, or gpu to deal out the visible cards
 #   --port=N        the coordinator's; default: a free one
-#   --restarts=10   how often to start again after a process was stopped by SIGTERM
+#   --restarts=10   how often to start again after a preemption (status 75) or a passing failure (69)
 #
 # FACEAGE names the command (default: faceage). SIGTERM to this script saves, and ends it with status 75.
 set -euo pipefail
@@ -25,7 +25,7 @@ IFS=, read -ra cards <<<"${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((processes * devi
 
 pids=()
 stopping=false
-trap 'stopping=true; kill -TERM "${pids[@]}" 2>/dev/null || true' TERM INT
+trap 'stopping=true; kill -TERM ${pids[@]+"${pids[@]}"} 2>/dev/null || true' TERM INT
 
 start_all() {
   local address id environment line
@@ -35,7 +35,7 @@ start_all() {
     if [[ $platform == cpu ]]; then
       environment=(JAX_PLATFORMS=cpu "JAX_NUM_CPU_DEVICES=$devices")
     else
-      environment=("CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${cards[*]:id*devices:devices}")")
+      environment=("JAX_PLATFORMS=cuda,cpu" "CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${cards[*]:id*devices:devices}")")
     fi
     line=(env "${environment[@]}" "${FACEAGE:-faceage}" "${command[@]}"
       "--coordinator=$address" "--num_processes=$processes" "--process_id=$id")
@@ -48,23 +48,26 @@ start_all() {
   done
 }
 
-# Sets `status`: any other failure outranks 75, which outranks success.
+# Sets `status`.
 wait_for_all() {
-  local pid own
-  status=0
+  local pid own statuses=()
   for pid in "${pids[@]}"; do
     # A trapped signal cuts `wait` short.
     while kill -0 "$pid" 2>/dev/null; do wait "$pid" || true; done
     own=0
     wait "$pid" || own=$?
-    if ((own && (status == 0 || status == PREEMPTED))); then status=$own; fi
+    statuses+=("$own")
   done
+  pids=()
+  status=$(overall_status "${statuses[@]}")
 }
 
 while true; do
   start_all
   $dry_run && exit 0
   wait_for_all
-  if ((status != PREEMPTED || restarts-- == 0)) || $stopping; then exit "$status"; fi
-  echo "local.sh: the run was stopped and saved; starting it again" >&2
+  if ! is_resumable "$status" || ((restarts-- == 0)) || $stopping; then exit "$status"; fi
+  say "the run ended with status $status; starting it again"
+  ((status == PREEMPTED)) || pause || true
+  if $stopping; then exit "$PREEMPTED"; fi
 done

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # What launch/slurm.sh submits. Slurm runs a copy from its own folder, so this file stands alone.
+#
+#   slurm_job.sh RESTARTS COMMAND...
 set -uo pipefail
 
-command=("$@")
+restarts=$1 command=("${@:2}")
 [[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || command+=("--folds=$SLURM_ARRAY_TASK_ID")
 if ((SLURM_JOB_NUM_NODES > 1)); then
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
@@ -12,13 +14,21 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
 fi
 
 trap : TERM # Outlive the signal, so that the tasks have time to save.
-srun "--cpus-per-task=$SLURM_CPUS_PER_TASK" "${command[@]}"
+# A cluster may be set to end all tasks when the first ends, while host 0 still writes.
+srun "--cpus-per-task=$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 "${command[@]}"
 status=$?
 
-# 75 is a run that saved after SIGTERM. A cancelled job does so too, but is no longer RUNNING.
-if ((status == 75)) && scontrol show job "$SLURM_JOB_ID" | awk -v id="JobId=$SLURM_JOB_ID" '
+# 75 is a run that saved after SIGTERM, and 69 a failure that may pass. Slurm's own count of restarts takes in both.
+failures=.faceage-failures-$SLURM_JOB_ID
+again=$((status == 75))
+if ((status == 69)) && echo >>"$failures"; then again=$(($(wc -l <"$failures") <= restarts)); fi
+
+# A cancelled job saves too, but is no longer RUNNING.
+if ((again)) && scontrol show job "$SLURM_JOB_ID" | awk -v id="JobId=$SLURM_JOB_ID" '
   $1 ~ /^JobId=/ { own = $1 == id } own && $1 == "JobState=RUNNING" { found = 1 } END { exit !found }'; then
   # The last task of an array shares its id with the whole array.
   scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+else
+  rm -f "$failures"
 fi
 exit "$status"
