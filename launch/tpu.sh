@@ -147,7 +147,8 @@ poll() {
   local reached=true
   worker poll "$1" >"$scratch/reply" || reached=false
   grep -av '^@state ' "$scratch/reply" || true
-  states=$(sed -n "s/^@state //p" "$scratch/reply" | sed "s/lost/$UNAVAILABLE/")
+  # Not only at a line's start: the workers write at once.
+  states=$(grep -ao '@state [a-z0-9]*' "$scratch/reply" | sed "s/@state //; s/lost/$UNAVAILABLE/") || true
   [[ $states != *busy* ]] || die "$name is running another command; to stop that, follow it with \`run\` and press Ctrl-C"
   $reached
 }

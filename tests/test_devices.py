@@ -9,7 +9,7 @@ import pytest
 
 from faceage_jax import xla
 from faceage_jax.distributed import hosts
-from faceage_jax.errors import Diverged, UserError
+from faceage_jax.errors import UserError
 
 
 @pytest.mark.parametrize("platforms", ["cuda", "absent,cpu"])
@@ -56,13 +56,10 @@ def test_the_users_memory_settings_come_first(monkeypatch, own, preallocate):
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate
 
 
-@pytest.mark.parametrize(("failure", "kind"), [(Diverged("nan"), Diverged), (PermissionError("denied"), UserError)])
-def test_one_hosts_failure_has_the_same_status_on_all(monkeypatch, failure, kind):
-    def fail():
-        raise failure
+def test_a_tpu_cluster_that_is_not_there_is_named(monkeypatch):
+    def initialize(*_, **__):
+        raise ValueError("coordinator_address should be defined.")
 
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(hosts, "gather", lambda value: [None, value])
-    with pytest.raises(UserError, match=f"On host 1: {failure}") as raised:
-        hosts.together(fail)
-    assert raised.type is kind
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with pytest.raises(UserError, match="found no TPU"):
+        hosts.join("tpu", None, None, None)

@@ -83,7 +83,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def together(action: Callable[[], Result]) -> Result:
-    """Runs `action` on every host. If it fails on one, it fails alike on all, so that none is left waiting."""
+    """Runs `action` on every host. If it fails on one, it fails on all, so that none is left waiting."""
     if jax.process_count() == 1:
         return action()
     result: Any = None
@@ -91,13 +91,10 @@ def together(action: Callable[[], Result]) -> Result:
     try:
         result = action()
     except (UserError, OSError) as error:
-        told = error if isinstance(error, UserError) else UserError.of_storage(error)
-        failure = told.exit_status, str(told)
-    for host, theirs in enumerate(gather(failure)):
-        if theirs is not None:
-            status, message = theirs
-            kind = next(kind for kind in (UserError, *UserError.__subclasses__()) if kind.exit_status == status)
-            raise kind(f"On host {host}: {message}")
+        failure = str(error)
+    for host, message in enumerate(gather(failure)):
+        if message is not None:
+            raise UserError(f"On host {host}: {message}")
     return result
 
 
