@@ -24,12 +24,14 @@ from faceage_jax.ages import OLDEST, AgeScale
 from faceage_jax.data.dataset import Dataset, data_root, open_dataset
 from faceage_jax.data.protocols import Split
 from faceage_jax.data.seen import Seen
-from faceage_jax.experiments import score_model
+from faceage_jax.experiments import familiar_faces, score_model
 from faceage_jax.experiments.load_config import load_config
 from faceage_jax.experiments.plan import Plan, make_plan
+from faceage_jax.faces.quality import Quality
 from faceage_jax.hub import Published
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration, Evidence
+from faceage_jax.scoring.familiarity import UNLIKE_SHARE, Embeddings, Familiarity
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.training import loop
@@ -90,12 +92,13 @@ def validation_part(dataset: Dataset) -> Split:
     )
 
 
-def calibrated(model: SavedModel, sets: list[Dataset]) -> SavedModel:
+def calibrated(model: SavedModel, sets: list[Dataset], with_cloud: bool) -> SavedModel:
     """On both sets together, and with intervals as wide as the harder one needs."""
-    evidence = []
+    evidence, familiar = [], []
     for dataset in sets:
         rows = validation_part(dataset)["val"]
-        estimate = score_model.estimate(model, dataset, rows)
+        estimate, embeddings = score_model.examine(model, dataset, rows)
+        familiar.append((familiar_faces.record(dataset, rows, embeddings, np.arange(len(dataset.rows))), embeddings))
         print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")
         evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
 
@@ -104,12 +107,25 @@ def calibrated(model: SavedModel, sets: list[Dataset]) -> SavedModel:
 
     together = fit(*(np.concatenate(parts) for parts in zip(*evidence, strict=True)))
     widest = max(fit(*own).stretch for own in evidence)
-    return dataclasses.replace(model, calibration=dataclasses.replace(together, stretch=widest))
+    calibration = dataclasses.replace(together, stretch=widest)
+    return dataclasses.replace(model, calibration=calibration, familiarity=familiar_with_all(familiar, with_cloud))
+
+
+def familiar_with_all(sets: list[tuple[Familiarity, Embeddings]], with_cloud: bool) -> Familiarity:
+    """The cloud is of the first set alone, and reaches far enough for each. The others give only limits."""
+    (first, _), *others = sets
+    usual, poor = (Quality(*np.min([getattr(own, name) for own, _ in sets], 0).tolist()) for name in ("usual", "poor"))
+    if not (with_cloud and first.cloud):
+        return Familiarity(usual, poor)
+    reaches = [float(np.quantile(first.cloud.distances(embeddings), 1 - UNLIKE_SHARE)) for _, embeddings in others]
+    return Familiarity(usual, poor, first.cloud, max(first.reach, *reaches))
 
 
 def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[Dataset], run: dict[str, Any]) -> None:
     parts = plan.architecture, arrays, plan.pipeline.alignment, Calibration(), (), plan.start.base
-    model = calibrated(SavedModel(*parts, record={"format_version": model_folder.FORMAT_VERSION}), sets)
+    model = calibrated(
+        SavedModel(*parts, record={"format_version": model_folder.FORMAT_VERSION}), sets, bool(seen.trained.photos)
+    )
     run = plan.description() | run | {"name": folder.name, "calibrated_on": "UTKFace and All-Age-Faces"}
     model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES[folder.name]))
 

@@ -18,15 +18,18 @@ class Cutter:
 
     def __call__(self, photo: Photo) -> tuple[Row, bytes] | Problem:
         """The photo's row, and its face as a JPEG."""
-        alignment, row, landmarks = self.description.alignment, photo.row, None
         try:
-            pixels = decode.read_photo(photo.file)
-            boxed = _within(pixels, photo.box) if photo.box else pixels
-            if alignment.method == "auto":
-                landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
-                row = dataclasses.replace(row, face_found=landmarks is not None)
+            with decode.decoded(photo.file, reduce=not photo.box and photo.landmarks is None) as (pixels, _):
+                return self._cut(photo, pixels)
         except (decode.UnreadablePhoto, BadLabel) as error:
-            return Problem(photo.where, row.path, str(error))
+            return Problem(photo.where, photo.row.path, str(error))
+
+    def _cut(self, photo: Photo, pixels: decode.Rgb) -> tuple[Row, bytes]:
+        alignment, row, landmarks = self.description.alignment, photo.row, None
+        boxed = _within(pixels, photo.box) if photo.box else pixels
+        if alignment.method == "auto":
+            landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
+            row = dataclasses.replace(row, face_found=landmarks is not None)
         return row, shards.encode(alignment.cut(boxed if landmarks is None else pixels, landmarks))
 
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:

@@ -10,13 +10,14 @@ from faceage_jax.data_prep import columns, labels, own_photos
 from faceage_jax.data_prep.source import BadLabel, Source, files_under, printable
 from faceage_jax.data_prep.table import Line
 from faceage_jax.errors import UserError
-from faceage_jax.faces.listing import is_photo
+from faceage_jax.faces.listing import is_photo, passed_over
 
 _EXPECTED = "a folder for each age or range, such as 34/ or 25-34/"
 
 
 def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = False) -> Source:
-    paths = [file.relative_to(folder) for file in files_under(folder, _EXPECTED) if is_photo(file)]
+    found = files_under(folder, _EXPECTED)
+    paths = [file.relative_to(folder) for file in found if is_photo(file)]
     if not paths:
         raise UserError(f"{folder} holds no photo. Name a folder with {_EXPECTED}.")
     depths = itertools.zip_longest(*(map(printable, path.parent.parts) for path in paths), fillvalue="")
@@ -47,6 +48,7 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
         for index, path in enumerate(paths)
     ]
     source = own_photos.read("folders", folder, folder, lines, given, unlabelled)
+    source.notes.extend(filter(None, [passed_over(found)]))
     return dataclasses.replace(source, columns={level: source.columns[level] for level in levels})
 
 

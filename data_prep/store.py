@@ -26,6 +26,7 @@ from faceage_jax.faces.near_copies import near_pairs
 
 # Change it with anything that changes the stored faces, so that `prepare` runs again.
 _PREPARATION = 1
+_DETECTION = 2  # The same, where only detected faces change.
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def store(
     detects = alignment.method == "auto" and any(photo.landmarks is None for photo in photos)
     detector = Detector(detector_path) if detects else None
     landmarks = [photo.landmarks.tolist() for photo in photos if photo.landmarks is not None]
-    preparation = files.fingerprint([_PREPARATION, detector and detector.sha256, landmarks])
+    preparation = files.fingerprint([_PREPARATION, detector and [_DETECTION, detector.sha256], landmarks])
     description = dataclasses.replace(source.description, alignment=alignment, preparation=preparation)
     entries = [files.fingerprint(repr(entry)) for entry in (*(photo.row for photo in photos), *problems.found)]
     source_fingerprint = files.fingerprint([source.columns, source.notes, entries])

@@ -19,3 +19,9 @@ def people_or_photos(people_count: int, photos: int) -> str:
 def some_of(names: Sequence[object], limit: int = 5) -> str:
     shown = ", ".join(map(str, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def one_line(text: str, limit: int = 160) -> str:
+    """For quoting input, which can be of any length, and hold line breaks and terminal escapes."""
+    short = text if len(text) <= limit else f"{text[: limit // 4]}...{text[-limit // 4 :]}"
+    return short if short.isprintable() else ascii(short)

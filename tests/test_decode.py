@@ -1,10 +1,13 @@
+import logging
 import struct
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from faceage_jax.faces import decode, listing
 
@@ -19,10 +22,75 @@ def assert_shows(path, colours):
     np.testing.assert_allclose(photo[16::32, 16::32], colours, atol=6)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "PNG", "webp", "tiff", "bmp", "HEIC"])
+@pytest.mark.parametrize(
+    "suffix", ["jpg", "PNG", "webp", "tiff", "bmp", "HEIC", "avif", "hif", "mpo", "jpe", "gif", "ppm", "jp2"]
+)
 def test_every_format_decodes(tmp_path, suffix):
     Image.fromarray(PICTURE).save(tmp_path / f"a.{suffix}")
+    assert_shows(*listing.photos_at(tmp_path), COLOURS)
+
+
+def test_every_kind_of_source_is_turned_alike(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(np.rot90(PICTURE)).save(path := tmp_path / "a.jpg", exif=exif)
+    with path.open("rb") as file, Image.open(path) as image:
+        for source in (path.read_bytes(), bytearray(path.read_bytes()), file, image, ImageOps.exif_transpose(image)):
+            assert_shows(source, COLOURS)
+        with pytest.raises(decode.UnreadablePhoto, match="rewind"):
+            decode.read_photo(file)
+
+
+@pytest.mark.parametrize("suffix", ["tiff", "png"])
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_a_16_bit_file_need_not_fill_its_bits(tmp_path, suffix, bits):
+    for picture, colours in ((PICTURE[..., ::-1], COLOURS), (PICTURE[..., 0], COLOURS[..., :1].repeat(3, -1))):
+        cv2.imwrite(path := str(tmp_path / f"a.{suffix}"), picture.astype(np.uint16) << bits - 8)
+        assert_shows(path, colours)
+
+
+def wide_profile(primaries):
+    """An ICC profile with sRGB's curve and other primaries, given as XYZ under D50."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    for tag, xyz in zip((b"rXYZ", b"gXYZ", b"bXYZ"), primaries, strict=True):
+        (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, offset + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "heic"])
+def test_display_p3_shows_as_in_a_viewer(tmp_path, suffix):
+    profile = wide_profile([(0.5151, 0.2412, -0.0011), (0.2920, 0.6922, 0.0419), (0.1571, 0.0666, 0.7841)])
+    linear = ((PICTURE / 255 + 0.055) / 1.055) ** 2.4
+    in_p3 = linear @ np.array([[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]]).T
+    stored = Image.fromarray((255 * (1.055 * in_p3 ** (1 / 2.4) - 0.055)).round().astype(np.uint8))
+    stored.save(tmp_path / f"a.{suffix}", icc_profile=profile, quality=100)
     assert_shows(tmp_path / f"a.{suffix}", COLOURS)
+    Image.fromarray(PICTURE).save(tmp_path / "damaged.png", icc_profile=profile[:99])
+    assert_shows(tmp_path / "damaged.png", COLOURS)
+
+
+def test_a_large_jpeg_is_decoded_reduced(tmp_path):
+    Image.new("RGB", (16_320, 64)).save(tmp_path / "a.jpg")
+    with decode.decoded(tmp_path / "a.jpg") as (pixels, reduction):
+        assert (pixels.shape, reduction) == ((16, 4080, 3), 4)
+
+
+def test_threads_hold_only_so_many_pixels_together(tmp_path, monkeypatch):
+    Image.fromarray(PICTURE).save(tmp_path / "a.png")
+    monkeypatch.setattr(decode, "_PIXELS_IN_FLIGHT", 2 * 64 * 96)
+    monkeypatch.setattr(decode, "_budget", decode._Budget())
+    held = []
+
+    def hold(number):
+        with decode.decoded(tmp_path / "a.png"):
+            held.append(number)
+            time.sleep(0.02)
+            together = len(held)
+            held.remove(number)
+        return together
+
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(hold, range(8))) <= 2
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "heic"])
@@ -86,9 +154,11 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     assert decode.MAX_PIXELS > 16_320 * 12_240  # A 200-megapixel phone's.
 
 
-def test_listing_skips_hidden_files_and_survives_a_loop(tmp_path):
+def test_listing_skips_hidden_files_and_survives_a_loop(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("faceage_jax"), "propagate", True)
     for name in ("b/2.JPG", "1.heic", "._1.heic", "__MACOSX/3.jpg", "notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "b" / "up").symlink_to(tmp_path)
     assert listing.photos_at(tmp_path) == [str(tmp_path / "1.heic"), str(tmp_path / "b/2.JPG")]
+    assert "passed over 1 file not named as photos: 1 '.txt'" in caplog.text

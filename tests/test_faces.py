@@ -11,7 +11,8 @@ from faceage_jax.errors import UserError
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, model_input
 from faceage_jax.faces.decode import read_photo
-from faceage_jax.faces.detect import Detection, Detector
+from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.yunet import Detection
 
 
 @given(st.floats(-60, 60), st.floats(0.5, 4))

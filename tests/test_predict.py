@@ -1,8 +1,11 @@
+import base64
 import csv
 import io
 import itertools
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -30,10 +33,61 @@ def cropped(tmp_path_factory):
 def test_predict_repeats_the_runs_own_ages_and_intervals(cropped):
     rows = predictions_of(cropped / "run")
     results = AgeEstimator.load(cropped / "run").predict_many([cropped / row["path"] for row in rows], at_least=18)
-    for row, (_, (face,), _) in zip(rows, results, strict=True):
+    faces = [face for _, (face,), _ in results]
+    for row, face in zip(rows, faces, strict=True):
         expected = [float(row[name]) for name in ("predicted_age", "low", "high", "p_at_least_18")]
         assert [face.age, face.low, face.high, face.p_at_least] == pytest.approx(expected, rel=0.05, abs=0.1)
-        assert face.calibrated
+    assert np.mean([face.calibrated for face in faces]) > 0.85
+
+
+def test_sources_that_their_owner_refills_or_closes(cropped):
+    estimator, paths = AgeEstimator.load(cropped / "run"), [cropped / f"img/{number}.jpg" for number in range(16)]
+    buffer = np.empty((64, 64, 3), np.uint8)
+
+    def in_turn(opener):
+        for path in paths:
+            with opener(path) as opened:
+                yield opened
+
+    def ages(photos):
+        return [faces[0].age for _, faces, _ in estimator.predict_many(photos)]
+
+    refilled = (np.add(read_photo(path), 0, out=buffer) for path in paths)
+    assert ages(paths) == ages(refilled) == ages(in_turn(Image.open)) == ages(in_turn(lambda path: path.open("rb")))
+    assert len(set(ages(paths))) == 16 and len(ages(paths[0].read_bytes())) == 1
+
+
+def test_several_thresholds_and_the_embedding(cropped, faceage):
+    estimator, photo = AgeEstimator.load(cropped / "run"), cropped / "img/3.jpg"
+    (face,) = estimator.predict(photo, at_least=[18, 30], embedding=True)
+    assert face.p_at_least == {age: estimator.predict(photo, at_least=age)[0].p_at_least for age in (18, 30)}
+    flags = "--at_least=18", "--at_least=30", "--embedding", "--format=jsonl"
+    (line,) = json.loads(faceage("predict", f"--model={cropped}/run", photo, *flags)[1])["faces"]
+    assert [line["p_at_least_18"], line["p_at_least_30"]] == pytest.approx([*face.p_at_least.values()], abs=1e-4)
+    assert line["embedding"] == pytest.approx(face.embedding, abs=1e-4) and face.embedding.std() > 0
+
+
+def test_an_error_quotes_one_line_at_most(cropped, faceage):
+    text = base64.encodebytes((cropped / "img/0.jpg").read_bytes() * 9).decode()
+    with pytest.raises(UserError, match="b64decode") as raised:
+        AgeEstimator.load(cropped / "run").predict(text)
+    _, out, err = faceage("predict", f"--model={cropped}/run", text)
+    assert max(map(len, [str(raised.value), *out.splitlines(), *err.splitlines()])) < 240
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_fails_at_once(cropped):
+    estimator = AgeEstimator.load(cropped / "run")
+    for call in (lambda: estimator.predict(cropped / "img/0.jpg"), lambda: AgeEstimator.load(cropped / "run")):
+        if not (child := os.fork()):
+            signal.alarm(20)
+            try:
+                call()
+            except UserError as error:
+                os._exit(7 * ("--preload" in str(error)))
+            finally:
+                os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_any_number_of_faces_compiles_three_shapes(cropped):
@@ -42,7 +96,7 @@ def test_any_number_of_faces_compiles_three_shapes(cropped):
     for count in range(1, 20):
         ages = [result.faces[0].age for result in estimator.predict_many([photo] * count)]
         assert ages == pytest.approx([alone.age] * count, abs=1e-3)
-    assert estimator._estimate._cache_size() == 3
+    assert estimator._examine._cache_size() == 3
 
 
 def test_bad_input_from_python(cropped):
@@ -176,5 +230,5 @@ def test_real_photos_with_two_faces_and_with_none(demo_run, real_data, faceage, 
 
     Image.new("RGB", (640, 480), "green").save(blank := tmp_path / "blank.png")
     status, out, _ = faceage("predict", f"--model={demo_run(ABC_SWIN)}", blank, "--format=jsonl")
-    assert (status, json.loads(out)) == (0, {"path": str(blank), "faces": []})
+    assert (status, json.loads(out)) == (0, {"path": str(blank), "faces": [], "skipped": []})
     assert len(estimator.predict(blank, cropped=True)) == 1

@@ -63,10 +63,13 @@ def build_parser() -> argparse.ArgumentParser:
     calibrate.add_argument("--out", required=True, metavar="DIR")
     calibrate.add_argument("--unrelated_ids", action="store_true", help="equal subject ids are other people")
 
-    predict = command("predict", "Estimate the age of every face in photos.")
-    predict.add_argument("paths", nargs="+", metavar="PATH", help="photos, or folders of them")
+    predict = command("predict", "Estimate the age of every face in photos and videos.")
+    predict.add_argument("paths", nargs="+", metavar="PATH", help="photos, folders of them, or videos")
     predict.add_argument("--format", choices=("table", "jsonl", "csv"), default="table")
-    predict.add_argument("--at_least", type=int, metavar="AGE", help="add the probability of being at least AGE")
+    predict.add_argument(
+        "--at_least", type=int, action="append", metavar="AGE", help="add the probability of being that old; may repeat"
+    )
+    predict.add_argument("--embedding", action="store_true", help="with jsonl: add each face's features")
     predict.add_argument("--cropped", action="store_true", help="each photo is one face, even if none is detected")
     predict.add_argument("--draw", metavar="DIR", help="write annotated copies here")
     predict.add_argument("--explain", metavar="DIR", help="write a picture of the model's reasons for each face here")

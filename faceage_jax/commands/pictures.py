@@ -1,19 +1,17 @@
-"""Annotated copies of photos, and pictures of explanations."""
+"""Where pictures are written, and pictures of explanations."""
 
 import collections
+import contextlib
 import io
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-
-import cv2
+from typing import IO
 
 from faceage_jax.ages import AgeScale
-from faceage_jax.faces.decode import Rgb
-from faceage_jax.inference.estimator import Face
+from faceage_jax.inference.answers import Age, Face
 from faceage_jax.inference.explain import Explanation
 
-_YELLOW = (0, 210, 255)
 _PATHS_SHOWN = 15
 
 
@@ -25,35 +23,26 @@ class PictureFolder:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._numbers: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
 
-    def add(self, stem: str, suffix: str, content: bytes) -> Path:
+    @contextlib.contextmanager
+    def new(self, stem: str, suffix: str) -> Iterator[IO[bytes]]:
         stem = stem.encode(errors="replace")[:200].decode(errors="ignore")  # Leaves room for the suffix.
         while True:
             number = next(self._numbers[stem + suffix])
             path = self._folder / f"{stem}{f'-{number}' if number > 1 else ''}{suffix}"
-            try:
-                with path.open("xb") as file:
-                    file.write(content)
-                return path
-            except FileExistsError:
-                continue
+            with contextlib.suppress(FileExistsError):
+                file = path.open("xb")
+                break
+        try:
+            with file:
+                yield file
+        except BaseException:
+            path.unlink()
+            raise
 
 
-def caption(face: Face) -> str:
-    return str(face.group) if face.age is None else f"{face.age:.0f} ({face.low:.0f}-{face.high:.0f})"
-
-
-def annotated_jpeg(photo: Rgb, faces: list[Face]) -> bytes:
-    canvas = cv2.cvtColor(photo, cv2.COLOR_RGB2BGR)
-    for face in faces:
-        x, y, w, h = face.box
-        size, line = max(0.4, w / 250), max(1, w // 120)
-        (width, height), below = cv2.getTextSize(caption(face), cv2.FONT_HERSHEY_SIMPLEX, size, line)
-        top = max(0, y - height - 2 * below)
-        cv2.rectangle(canvas, (x, y), (x + w, y + h), _YELLOW, line)
-        cv2.rectangle(canvas, (x, top), (x + width + 2 * line, top + height + 2 * below), _YELLOW, cv2.FILLED)
-        origin = (x + line, top + height + below)
-        cv2.putText(canvas, caption(face), origin, cv2.FONT_HERSHEY_SIMPLEX, size, (0, 0, 0), line, cv2.LINE_AA)
-    return cv2.imencode(".jpg", canvas)[1].tobytes()
+def caption(face: Age) -> str:
+    said = str(face.group) if face.age is None else f"{face.age:.0f} ({face.low:.0f}-{face.high:.0f})"
+    return said + "?" * bool(face.doubt)
 
 
 def explanation_png(face: Face, explanation: Explanation, scale: AgeScale) -> bytes:

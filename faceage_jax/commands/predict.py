@@ -1,16 +1,25 @@
 """`faceage predict`."""
 
 import argparse
+import collections
+import itertools
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import tqdm
 
 from faceage_jax import wording, xla
-from faceage_jax.commands import formats, pictures
-from faceage_jax.faces import decode, listing
+from faceage_jax.commands import annotate, formats, pictures
+from faceage_jax.commands.formats import Outcome
+from faceage_jax.errors import UserError
+from faceage_jax.faces import listing
+from faceage_jax.faces.decode import UnreadablePhoto
+from faceage_jax.inference import reading
+from faceage_jax.inference.answers import UNLIKE, Face
 from faceage_jax.inference.estimator import AgeEstimator
+from faceage_jax.scoring import familiarity
 from faceage_jax.stored.model_folder import SavedModel
 
 SOME_UNREADABLE = 3
@@ -19,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.embedding and args.format != "jsonl":
+        raise UserError("--embedding needs --format=jsonl.")
     xla.dispatch_in_turn()
     with xla.compilation_cache():
         return _predict(args)
@@ -26,31 +37,49 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> int:
     estimator = AgeEstimator.load(args.model, detector=args.detector)
-    estimator.check_threshold(args.at_least)
+    scale = estimator.model.architecture.scale
+    reading.thresholds(args.at_least, scale)
     _warn_of_limits(estimator.model)
     # Listed before anything is drawn, so that copies written into an input folder are not read back.
     paths = [photo for path in args.paths for photo in listing.photos_at(path)]
-    scale = estimator.model.architecture.scale
     drawn, explained = (pictures.PictureFolder(folder) if folder else None for folder in (args.draw, args.explain))
-    write = formats.FORMATS[args.format](formats.field_names(estimator.model, args.at_least))
+    write = formats.FORMATS[args.format](formats.field_names(estimator.model, args.at_least or ()))
 
-    failed = 0
-    results = estimator.predict_many(paths, at_least=args.at_least, cropped=args.cropped)
-    for result in tqdm.tqdm(results, total=len(paths), unit="photo", delay=10, disable=sys.stdout.isatty() or None):
-        write(result)
-        path = Path(result.path or "")
-        if result.error:
+    failed, doubts, outcomes = 0, collections.Counter[str | None](), _outcomes(estimator, paths, args)
+    for outcome in tqdm.tqdm(outcomes, total=len(paths), unit="file", delay=10, disable=sys.stdout.isatty() or None):
+        write(outcome)
+        doubts.update(answer.doubt for answer in outcome.answers)
+        if outcome.error:
             failed += 1
-            log.error("%s: %s", formats.printable(str(path)), result.error)
+            log.error("%s: %s", wording.one_line(outcome.path), outcome.error)
         elif drawn:
-            drawn.add(path.stem, ".jpg", pictures.annotated_jpeg(decode.read_photo(path), result.faces))
-        if explained:
-            for number, face in enumerate(result.faces, start=1):
-                picture = pictures.explanation_png(face, estimator.explain(face), scale)
-                explained.add(f"{path.stem}.face{number}", ".png", picture)
+            annotate.copy_into(drawn, outcome)
+        for number, face in enumerate(outcome.answers, start=1):
+            if explained and isinstance(face, Face):
+                with explained.new(f"{Path(outcome.path).stem}.face{number}", ".png") as file:
+                    file.write(pictures.explanation_png(face, estimator.explain(face), scale))
+    if note := familiarity.note(doubts[UNLIKE], doubts.total()):
+        log.warning("%s", note)
     if failed:
         log.error("%d of %s could not be read.", failed, wording.count_of(len(paths), "file"))
     return SOME_UNREADABLE if failed else 0
+
+
+def _outcomes(estimator: AgeEstimator, paths: list[str], args: argparse.Namespace) -> Iterator[Outcome]:
+    for are_videos, run in itertools.groupby(paths, lambda path: listing.is_video(Path(path))):
+        if not are_videos:
+            results = estimator.predict_many(
+                run, at_least=args.at_least, cropped=args.cropped, embedding=args.embedding
+            )
+            yield from (Outcome(path or "", faces, faces.skipped, error) for path, faces, error in results)
+            continue
+        for path in run:
+            try:
+                tracks = estimator.predict_video(path, at_least=args.at_least)
+            except UnreadablePhoto as error:
+                yield Outcome(path, error=str(error), video=True)
+            else:
+                yield Outcome(path, tracks, tracks.skipped, video=True)
 
 
 def _warn_of_limits(model: SavedModel) -> None:

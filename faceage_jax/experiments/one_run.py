@@ -10,12 +10,12 @@ from etils import epath
 from faceage_jax import distribution, files, wording
 from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, mesh
-from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import cross_fit
+from faceage_jax.experiments import cross_fit, familiar_faces
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import Plan
-from faceage_jax.inference.batched import estimate_rows
+from faceage_jax.inference.batched import examine_rows
+from faceage_jax.models.model import Examined
 from faceage_jax.models.weights import Arrays, frozen_names
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration
@@ -119,17 +119,19 @@ def _scored(plan: Plan, split: Split) -> Indices:
 
 def _estimates(
     plan: Plan, split: Split, arrays: Arrays, picked: CrossPicked, workdir: epath.Path
-) -> tuple[Estimates, Indices, Estimate]:
+) -> tuple[Estimates, Indices, Examined]:
     """What is stored, and the validation rows with their estimates."""
     architecture, test = plan.architecture, _scored(plan, split)
     learnt = mesh.replicate({name: arrays[name] for name in arrays.keys() - frozen_names(architecture)})
-    estimate = functools.partial(estimate_rows, architecture, learnt, plan.pipeline)
+    examine = functools.partial(examine_rows, architecture, learnt, plan.pipeline)
     val, validation = (
-        cross_fit.held_out(plan, split, workdir) if plan.cross_fits else (split["val"], estimate(split["val"]))
+        cross_fit.held_out(plan, split, workdir) if plan.cross_fits else (split["val"], examine(split["val"]))
     )
-    spread = distribution.spread(validation, architecture.scale)
+    spread = distribution.spread(validation.estimate, architecture.scale)
+    if plan.cross_fits and architecture.train_blocks != 0:  # Each part's model has features of its own.
+        validation = validation._replace(embedding=examine(val).embedding)
     new, spreads = ~plan.known.trained[val], np.array(spread if plan.cross_fits else picked.or_else(spread))
-    return Estimates(test, *estimate(test), val[new], spreads[:, new]), val, validation
+    return Estimates(test, *examine(test).estimate, val[new], spreads[:, new]), val, validation
 
 
 def _conclude(
@@ -155,7 +157,7 @@ def _conclude(
         )
     metrics = results.compose(plan.description(), predictions, [record.under(calibration)], len(plan.protocol), notes)
     if len(val):
-        scores = score(Predictions.of(dataset, val, validation, Calibration(), scale, fold))
+        scores = score(Predictions.of(dataset, val, validation.estimate, Calibration(), scale, fold))
         metrics["validation"] = {
             key: scores[key] for key in ("count", "people", "mae", "exact", "inside") if key in scores
         }
@@ -168,7 +170,8 @@ def _conclude(
     def save() -> None:
         arrays = (plan.start.arrays if plan.frozen else {}) | fitted.weights.merged()
         parts = plan.architecture, arrays, plan.pipeline.alignment, calibration, dataset.description.groups
-        model = model_folder.SavedModel(*parts, plan.start.base)
+        familiarity = familiar_faces.record(dataset, val, validation.embedding, plan.protocol.same.person)
+        model = model_folder.SavedModel(*parts, plan.start.base, familiarity)
         model_folder.save(workdir / "model", model, plan.start.seen.plus(dataset, split), metrics)
         estimates_file.write(workdir, estimates)
         results.write(workdir, metrics, predictions, dataset, report=report, faces=plan.config.runtime.report_faces)

@@ -12,14 +12,14 @@ from faceage_jax.data import demo, likenesses, protocols
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, mesh
-from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import host_pipeline
-from faceage_jax.inference.batched import estimate_rows
+from faceage_jax.inference.batched import examine_rows
 from faceage_jax.inference.frozen import FrozenFeatures
+from faceage_jax.models.model import Examined
 from faceage_jax.models.weights import frozen_names
-from faceage_jax.scoring import results
+from faceage_jax.scoring import familiarity, results
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import feature_cache, model_folder, split_file
 from faceage_jax.stored.model_folder import SavedModel
@@ -38,39 +38,40 @@ def score(
             f"The model only names the {scale}, which are not {dataset.name}'s labels. "
             "Fine-tune it on this data set instead, with `train` and init=MODEL."
         )
-    given = any(row.part == "test" for row in dataset.rows)
-    split, notes = hosts.together(lambda: _split(model, dataset, given, unrelated_ids))
+    split, notes = hosts.together(lambda: split_for(model, dataset, unrelated_ids))
 
     identity = {"scored_model": model.digest, "data": dataset.fingerprint, "unrelated_ids": unrelated_ids}
     workdir = workdirs.choose(named, "score", dataset.name, identity)
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
-    predictions = Predictions.of(
-        dataset, split["test"], estimate(model, dataset, split["test"]), model.calibration, scale, 0
-    )
+    estimate, embeddings = examine(model, dataset, split["test"])
+    predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, 0)
+    unlike = familiarity.note(int(model.familiarity.unlike(embeddings).sum()), len(embeddings))
     run = model.record["run"] | {
         "dataset": dataset.name,
         "synthetic": dataset.description.synthetic,
-        "protocol": "official test part" if given else "whole data set",
+        "protocol": "official test part" if _gives_test_part(dataset) else "whole data set",
     }
     fold = results.FoldRecord.of(0, dataset, split).under(model.calibration)
-    metrics = results.compose(run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes])
+    metrics = results.compose(
+        run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes, *filter(None, [unlike])]
+    )
     hosts.on_lead(lambda: split_file.write(workdir, dataset, split))
     hosts.on_lead(lambda: results.write(workdir, metrics, predictions, dataset))
     return workdir, metrics
 
 
-def estimate(model: SavedModel, dataset: Dataset, rows: Indices) -> Estimate:
+def examine(model: SavedModel, dataset: Dataset, rows: Indices) -> Examined:
     architecture, arrays = model.architecture, model.arrays
     pipeline = host_pipeline(dataset, model.alignment, architecture.res, _BATCH_PER_DEVICE * jax.device_count())
     if architecture.train_blocks is not None:
         frozen = FrozenFeatures(architecture, arrays, model.compute, pipeline, feature_cache.default_folder())
         frozen.fill(rows)
         pipeline, arrays = frozen.pipeline, {name: arrays[name] for name in arrays.keys() - frozen_names(architecture)}
-    return estimate_rows(architecture, mesh.replicate(arrays), pipeline, rows, model.compute)
+    return examine_rows(architecture, mesh.replicate(arrays), pipeline, rows, model.compute)
 
 
-def _split(model: SavedModel, dataset: Dataset, given: bool, unrelated_ids: bool) -> tuple[Split, tuple[str, ...]]:
-    same = likenesses.sameness(dataset)
+def split_for(model: SavedModel, dataset: Dataset, unrelated_ids: bool = False) -> tuple[Split, tuple[str, ...]]:
+    same, given = likenesses.sameness(dataset), _gives_test_part(dataset)
     known = model.seen().recognises(dataset, same, unrelated_ids)
     parts = protocols.unusable(dataset.rows, None if given else same, dataset.description.public)
     parts[[given and row.part != "test" for row in dataset.rows]] = "not in the test part"
@@ -83,6 +84,10 @@ def _split(model: SavedModel, dataset: Dataset, given: bool, unrelated_ids: bool
     if "test" not in parts:
         raise UserError(f"{dataset.name} has no usable photo with a label to score. Prepare a data set with ages.")
     return Split(parts), known.notes
+
+
+def _gives_test_part(dataset: Dataset) -> bool:
+    return any(row.part == "test" for row in dataset.rows)
 
 
 def _notes(model: SavedModel, dataset: Dataset, predictions: Predictions) -> list[str]:

@@ -1,12 +1,12 @@
 """Which of a photo's faces its one label belongs to."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.faces.detect import Detection, Detector
+from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.yunet import Detection
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
@@ -34,18 +34,11 @@ def faces_in_box(detector: Detector, photo: Rgb, box: Box) -> list[Detection]:
     corner = (start - margin).clip(0).astype(int)
     right, bottom = np.ceil(end + margin).astype(int)
     for search in (detector.main_faces, detector.all_faces):
-        faces = [_shifted(face, *corner) for face in search(photo[corner[1] : bottom, corner[0] : right])]
+        faces = [face.moved(np.c_[np.eye(2), corner]) for face in search(photo[corner[1] : bottom, corner[0] : right])]
         middles = [face.landmarks.mean(0) for face in faces]
         if inside := [face for face, at in zip(faces, middles, strict=True) if ((start <= at) & (at <= end)).all()]:
             return inside
     return []
-
-
-def _shifted(face: Detection, right: float, down: float) -> Detection:
-    x, y, width, height = face.box
-    return dataclasses.replace(
-        face, box=(x + right, y + down, width, height), landmarks=face.landmarks + np.array([right, down])
-    )
 
 
 def fit(face: Detection, box: Box) -> float:

@@ -1,20 +1,31 @@
-"""A photo file as upright 8-bit RGB."""
+"""A photo from any source as upright 8-bit sRGB."""
 
+import contextlib
+import errno
+import functools
+import io
 import os
 import struct
+import threading
 import warnings
+from collections.abc import Iterator
+from typing import IO, NamedTuple
 
+import cv2
 import numpy as np
 import pillow_heif
 from jaxtyping import UInt8
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from faceage_jax.errors import UserError
 
 Rgb = UInt8[np.ndarray, "height width 3"]
+Photo = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Rgb
 
 MAX_PIXELS = 250_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "HEIF")
+_PIXELS_IN_FLIGHT = 150_000_000  # Over all threads. Each takes up to 15 bytes on its way.
+_LEAST_REDUCED_SIDE = 4000  # A JPEG is decoded at a half or a quarter of its size if that leaves this much.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,20 +47,106 @@ class UnreadablePhoto(UserError):
     """The message is the reason alone; callers know the path."""
 
 
-def read_photo(path: str | os.PathLike[str]) -> Rgb:
+class Decoded(NamedTuple):
+    pixels: Rgb
+    reduction: float = 1.0  # The photo's own pixels to one of these.
+
+
+class _Budget:
+    """Lets threads hold only so many pixels together. A larger photo has it to itself."""
+
+    def __init__(self) -> None:
+        self._left, self._changed = _PIXELS_IN_FLIGHT, threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, pixels: int) -> Iterator[None]:
+        share = min(pixels, _PIXELS_IN_FLIGHT)
+        with self._changed:
+            self._changed.wait_for(lambda: self._left >= share)
+            self._left -= share
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._left += share
+                self._changed.notify_all()
+
+
+_budget = _Budget()
+
+
+def read_photo(photo: Photo) -> Rgb:
+    """At its full size."""
+    with decoded(photo, reduce=False) as (pixels, _):
+        return pixels
+
+
+@contextlib.contextmanager
+def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
+    """Waits while other threads hold too many pixels. Let go of them on leaving."""
+    if not isinstance(photo, str | os.PathLike | bytes):
+        photo = detached(photo)
+    if isinstance(photo, np.ndarray):
+        yield Decoded(photo)
+        return
+    with contextlib.ExitStack() as held:
+        with _as_unreadable():
+            image = photo if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
+            _check_size(image.width, image.height)
+            width, deep = image.width, ";16" in str(getattr(image, "tile", "")) and image.mode in ("RGB", "RGBA")
+            if reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
+                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+            reduction = width / image.width
+            held.enter_context(_budget.holding(image.width * image.height))
+            pixels = _to_rgb(_upright(_in_full_depth(image, photo) if deep else image), image.info.get("icc_profile"))
+        yield Decoded(pixels, reduction)
+
+
+def detached(photo: object) -> str | bytes | Image.Image | Rgb:
+    """The photo as it is now, whatever its owner goes on to write into it, or close."""
+    if isinstance(photo, str | os.PathLike):
+        return os.fsdecode(photo)
+    with _as_unreadable():
+        if isinstance(photo, np.ndarray):
+            if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3 or not photo.size:
+                raise UnreadablePhoto(f"is {photo.dtype} {photo.shape}, not uint8 RGB of shape (height, width, 3)")
+            _check_size(*photo.shape[:2])
+            return np.array(photo, order="C")
+        if isinstance(photo, Image.Image):
+            _check_size(*photo.size)
+            return photo.copy()
+        content = photo.read() if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase) else photo
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise UserError(
+            "A photo is a path, bytes, a file open in binary mode, a PIL image or a uint8 RGB array, "
+            f"not a {type(content).__name__}."
+        )
+    return bytes(content)
+
+
+def _opened(source: str | os.PathLike[str] | bytes) -> Image.Image:
+    if source == b"":
+        raise UnreadablePhoto("empty; rewind a file that has been read")
+    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+
+
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise UnreadablePhoto(_TOO_LARGE if width and height else "has no pixels")
+
+
+@contextlib.contextmanager
+def _as_unreadable() -> Iterator[None]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadablePhoto(_TOO_LARGE)
-            return _to_rgb(_upright(image))
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-        raise UnreadablePhoto(why_unopened(error)) from error
+        yield
     except Image.DecompressionBombError as error:
         raise UnreadablePhoto(_TOO_LARGE) from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadablePhoto("not a JPEG, PNG, WebP, TIFF, BMP or HEIC image") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
-        raise UnreadablePhoto(f"truncated or damaged image ({str(error).strip()})") from error
+        raise UnreadablePhoto("not a JPEG, PNG, WebP, TIFF, HEIC, AVIF or other known image") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, AssertionError, struct.error) as error:
+        unopened = isinstance(error, OSError) and error.filename
+        reason = why_unopened(error) if unopened else f"truncated or damaged image ({str(error).strip()!s:.100})"
+        raise UnreadablePhoto(reason) from error
 
 
 def why_unopened(error: Exception) -> str:
@@ -57,6 +154,8 @@ def why_unopened(error: Exception) -> str:
         return "missing file"
     if isinstance(error, IsADirectoryError):
         return "a folder, and no photo was found in it"
+    if getattr(error, "errno", None) == errno.ENAMETOOLONG:
+        return "too long for a path; pass an encoded image as bytes, after any base64.b64decode"
     return f"cannot be opened ({getattr(error, 'strerror', error)})"
 
 
@@ -67,11 +166,40 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _to_rgb(image: Image.Image) -> Rgb:
+def _in_full_depth(image: Image.Image, source: Photo) -> Image.Image:
+    """Of 16-bit colour Pillow keeps the top byte, which is next to nothing where a camera filled only 12 bits."""
+    if np.max(image.getextrema()[:3]) >= 64:
+        return image
+    content = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else np.fromfile(str(source), np.uint8)
+    values = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)  # This turns it upright as well.
+    return image if values is None else _to_8_bits(values)
+
+
+def _to_8_bits(values: np.ndarray) -> Image.Image:
+    """They are taken to have the fewest of 8, 10, 12, 14 and 16 bits that hold them all."""
+    bits = next((bits for bits in (8, 10, 12, 14) if values.max() < 1 << bits), 16)
+    return Image.fromarray((values.clip(0, 65535) >> bits - 8).astype(np.uint8))
+
+
+def _to_rgb(image: Image.Image, profile: bytes | None) -> Rgb:
     if image.mode == "F":
         raise UnreadablePhoto("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = _to_8_bits(np.asarray(image))
     if image.has_transparency_data:  # Pixels under full transparency can hold anything.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("RGB")
+    if profile and (to_srgb := _to_srgb(profile, image.mode)):
+        image = to_srgb.point(image)
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+@functools.lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, and for a profile that is damaged or for other colours, which viewers ignore too."""
+    with contextlib.suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not (source.profile.profile_description or "").startswith("sRGB IEC61966"):
+            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None

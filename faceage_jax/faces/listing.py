@@ -2,17 +2,35 @@
 
 import collections
 import contextlib
+import logging
 import os
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
-_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".heic", ".heif"})
+from faceage_jax import wording
+
+_PHOTOS = "jpg jpeg jpe jfif mpo png webp tif tiff bmp gif heic heif hif avif jp2 ppm pgm pbm pnm"
+_VIDEOS = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts wmv flv ogv"
+_PHOTO_SUFFIXES, _VIDEO_SUFFIXES = ({f".{name}" for name in names.split()} for names in (_PHOTOS, _VIDEOS))
 _NOT_THE_USERS = (".", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir")
+
+log = logging.getLogger(__name__)
 
 
 def is_photo(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in _PHOTO_SUFFIXES
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEO_SUFFIXES
+
+
+def passed_over(files: list[Path]) -> str:
+    """Counts those that are not named as photos. Empty if there are none."""
+    kinds = collections.Counter(file.suffix.lower()[:12] for file in files if not is_photo(file))
+    counts = wording.some_of([f"{count:,} {suffix!r}" for suffix, count in kinds.most_common()])
+    return f"passed over {wording.count_of(kinds.total(), 'file')} not named as photos: {counts}" if kinds else ""
 
 
 def files_under(folder: Path, on_error: Callable[[OSError], None] | None = None) -> list[Path]:
@@ -37,6 +55,9 @@ def photos_at(path: str | os.PathLike[str]) -> list[str]:
         return [os.fspath(path)]
     closed: list[str] = []
     found = files_under(Path(path), lambda error: closed.append(os.fspath(error.filename)))
+    if others := passed_over(found):
+        videos = " A video is read only when it is named." * any(map(is_video, found))
+        log.warning("In %r, %s.%s", os.fspath(path), others, videos)
     return [str(file) for file in found if is_photo(file)] + closed or [os.fspath(path)]
 
 

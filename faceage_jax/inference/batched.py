@@ -1,5 +1,6 @@
 """Running a model over rows of a data set, each exactly once, on any number of hosts."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +14,29 @@ from faceage_jax.distributed import mesh
 from faceage_jax.distribution import Estimate
 from faceage_jax.models import precision
 from faceage_jax.models.interface import Compute
-from faceage_jax.models.model import Architecture, Images
-from faceage_jax.models.weights import Arrays, model_with
+from faceage_jax.models.model import Architecture, Examined, Images
+from faceage_jax.models.weights import Arrays, blank_model, model_with
 
 
-def estimate_rows(
+def examine_rows(
     architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices, compute: Compute | None = None
-) -> Estimate:
-    """As `predict` would estimate them. `arrays` are on every device."""
+) -> Examined:
+    """As `predict` would estimate them, whatever the pipeline's batch. `arrays` are on every device."""
     if not len(rows):
-        return Estimate(np.zeros(0, np.float32), np.zeros((0, len(architecture.scale)), np.float32))
+        bins, width = len(architecture.scale), blank_model(architecture).backbone.width
+        age, probabilities, embedding = (np.zeros(shape, np.float32) for shape in (0, (0, bins), (0, width)))
+        return Examined(Estimate(age, probabilities), embedding)
+    pipeline = dataclasses.replace(pipeline, batch=scoring_batch(head_alone=architecture.train_blocks == 0))
     return over_rows(functools.partial(_compiled(architecture, compute or precision.served()), arrays), pipeline, rows)
+
+
+def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
+    return examine_rows(architecture, arrays, pipeline, rows).estimate
+
+
+def scoring_batch(head_alone: bool = False) -> int:
+    """Enough to fill an accelerator. A CPU gains nothing from more images, and pays for the padding."""
+    return jax.device_count() * (64 if head_alone or jax.default_backend() != "cpu" else 16)
 
 
 def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -> Any:
@@ -38,8 +51,8 @@ def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -
 
 
 @functools.cache
-def _compiled(architecture: Architecture, compute: Compute) -> Callable[[Arrays, Images], Estimate]:
-    def estimate(arrays: Arrays, images: Images) -> Estimate:
-        return model_with(architecture, compute, arrays).estimate(images)
+def _compiled(architecture: Architecture, compute: Compute) -> Callable[[Arrays, Images], Examined]:
+    def examine(arrays: Arrays, images: Images) -> Examined:
+        return model_with(architecture, compute, arrays).examine(images)
 
-    return mesh.jit(estimate, mesh.all_devices(), batches=(False, True))
+    return mesh.jit(examine, mesh.all_devices(), batches=(False, True))

@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -33,6 +35,18 @@ Images = UInt8[Array, "batch res res 3"]
 Frozen = Float[Array, "batch ..."]  # What the frozen part of the backbone makes of images.
 
 log = logging.getLogger(__name__)
+
+
+class Examined(NamedTuple):
+    estimate: Estimate
+    embedding: Float[Any, "faces width"]  # What the backbone gave the head.
+
+    @staticmethod
+    def joined(parts: Iterable["Examined"]) -> "Examined":
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def at(self, faces: Any) -> "Examined":
+        return jax.tree.map(lambda array: array[faces], self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,19 +131,25 @@ class AgeModel(nnx.Module):
 
     def estimate(self, images: Images | Frozen) -> Estimate:
         """Years, or for age groups the index of the most probable one."""
+        return self.examine(images).estimate
+
+    def examine(self, images: Images | Frozen) -> Examined:
         scale = self.architecture.scale
         if self.architecture.flip_average:
             # Each image sits next to its mirror, so the pair stays on one device.
             pairs = jnp.stack([images, images[:, :, ::-1]], 1).reshape(-1, *images.shape[1:])
-            both = self.head.estimate(self(pairs)[0])
-            age, probabilities = (part.reshape(-1, 2, *part.shape[1:]).mean(1) for part in both)
+            outputs, features = self(pairs)
+            both = (*self.head.estimate(outputs), features.pooled)
+            age, probabilities, embedding = (part.reshape(-1, 2, *part.shape[1:]).mean(1) for part in both)
         else:
-            age, probabilities = self.head.estimate(self(images)[0])
+            outputs, features = self(images)
+            (age, probabilities), embedding = self.head.estimate(outputs), features.pooled
         if scale.groups:
             age = distribution.likeliest_group(probabilities, scale, scale.groups).astype(jnp.float32)
         elif self.architecture.median:
             age = distribution.median(probabilities, scale)
-        return distribution.shifted(Estimate(age, probabilities), self.architecture.shift, scale)
+        shifted = distribution.shifted(Estimate(age, probabilities), self.architecture.shift, scale)
+        return Examined(shifted, embedding.astype(jnp.float32))
 
 
 def normalise(images: Images, spec: BackboneSpec) -> FeatureMap:

@@ -17,16 +17,19 @@ from faceage_jax import files, hub
 from faceage_jax.data.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
+from faceage_jax.faces.quality import Quality
 from faceage_jax.models import precision, pretrained
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names
 from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.familiarity import Cloud, Familiarity
 from faceage_jax.stored import migrations
 from faceage_jax.stored.card import model_card
 
 FORMAT_VERSION = 2
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
+FAMILIAR = "familiar.safetensors"
 SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
 
 
@@ -45,6 +48,7 @@ class SavedModel:
     calibration: Calibration
     groups: tuple[str, ...] = ()  # The age groups of its training data, if that had any.
     base: Base | None = None
+    familiarity: Familiarity = dataclasses.field(default_factory=Familiarity)
     record: dict[str, Any] = dataclasses.field(default_factory=dict)  # With `locate`, set when it is loaded.
     locate: Callable[[str], epath.Path] = epath.Path
 
@@ -86,6 +90,7 @@ def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, A
         "base": model.base.published._asdict() if model.base and fetched else None,
         "run": metrics["run"],
         "weights_sha256": hashlib.sha256(content).hexdigest(),
+        "familiar": _save_familiarity(folder, model.familiarity),
     }
     files.write_atomically(folder / WEIGHTS, content)
     files.write_json(folder / SEEN, seen.to_json())
@@ -103,18 +108,38 @@ def load(model: str | os.PathLike[str]) -> SavedModel:
         alignment, calibration = Alignment.from_json(record["alignment"]), Calibration(**record["calibration"])
         checksum, groups = record["weights_sha256"], architecture.scale.groups or tuple(record.get("groups", ()))
         published = hub.Published(**record["base"]) if record.get("base") else None
+        familiarity = _load_familiarity(locate, record["familiar"]) if "familiar" in record else Familiarity()
 
-    weights = locate(WEIGHTS)
-    content = weights.read_bytes() if weights.exists() else b""
-    if hashlib.sha256(content).hexdigest() != checksum:
-        raise UserError(f"{weights} is missing, damaged or another model's. Copy the whole model folder again.")
-    arrays, base = safetensors.numpy.load(content), None
+    arrays, base = _checked_arrays(weights := locate(WEIGHTS), checksum), None
     if published:
         fetched = pretrained.fixed_by(architecture, hub.checked_weights(published), published=True)
         arrays, base = fetched | arrays, Base(published, frozenset(fetched.keys() - arrays.keys()))
     if {name: array.shape for name, array in arrays.items()} != expected_shapes(architecture):
         raise UserError(f"{weights} does not fit the architecture in {path}. Restore that file from a copy.")
-    return SavedModel(architecture, arrays, alignment, calibration, groups, base, record, locate)
+    return SavedModel(architecture, arrays, alignment, calibration, groups, base, familiarity, record, locate)
+
+
+def _save_familiarity(folder: epath.Path, familiarity: Familiarity) -> dict[str, Any]:
+    record: dict[str, Any] = {"usual": familiarity.usual._asdict(), "poor": familiarity.poor._asdict()}
+    if cloud := familiarity.cloud:
+        content = safetensors.numpy.save(
+            {name: np.array(part, "float32", order="C") for name, part in cloud._asdict().items()}
+        )
+        files.write_atomically(folder / FAMILIAR, content)
+        record |= {"reach": familiarity.reach, "sha256": hashlib.sha256(content).hexdigest()}
+    return record
+
+
+def _load_familiarity(locate: Callable[[str], epath.Path], record: dict[str, Any]) -> Familiarity:
+    cloud = Cloud(**_checked_arrays(locate(FAMILIAR), record["sha256"])) if "sha256" in record else None
+    return Familiarity(Quality(**record["usual"]), Quality(**record["poor"]), cloud, record.get("reach", 0.0))
+
+
+def _checked_arrays(path: epath.Path, sha256: str) -> Arrays:
+    content = path.read_bytes() if path.exists() else b""
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise UserError(f"{path} is missing, damaged or another model's. Copy the whole model folder again.")
+    return safetensors.numpy.load(content)
 
 
 def _locator(model: str) -> Callable[[str], epath.Path]:

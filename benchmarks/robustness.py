@@ -1,0 +1,154 @@
+"""How a model answers awkward photos.
+
+    python benchmarks/robustness.py DATASET FOLDER [--model=MODEL] [--photos=100] [--animals=DIR] [--kinds blurred ...]
+
+DATASET is a prepared set, whose raw photos lie under FOLDER. Only those that `evaluate --model` would score are used,
+so none that the model has met.
+"""
+
+import argparse
+import io
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from faceage_jax import AgeEstimator, Face, allocator, xla
+from faceage_jax.data.dataset import data_root, open_dataset
+from faceage_jax.experiments.score_model import split_for
+from faceage_jax.faces.align import similarity
+from faceage_jax.faces.decode import Rgb, read_photo
+
+Change = Callable[[Rgb, Face, np.random.Generator], Rgb]
+
+
+def saved(photo: Rgb, quality: int) -> Rgb:
+    Image.fromarray(photo).save(file := io.BytesIO(), "JPEG", quality=quality)
+    return read_photo(file.getvalue())
+
+
+def shrunk(photo: Rgb, face: Face, width: float) -> Rgb:
+    return cv2.resize(photo, None, fx=width / face.box[2], fy=width / face.box[2], interpolation=cv2.INTER_AREA)
+
+
+def covered_mouth(photo: Rgb, face: Face, random: np.random.Generator) -> Rgb:
+    assert face.landmarks is not None
+    (x, y, width, height), nose = face.box, face.landmarks[2, 1]
+    corners = (x + width // 10, round(nose + height / 25)), (x + width * 9 // 10, y + height)
+    return cv2.rectangle(photo.copy(), *corners, random.integers(0, 256, 3).tolist(), cv2.FILLED)
+
+
+def tilt(random: np.random.Generator) -> float:
+    return random.uniform(30, 45) * random.choice([-1, 1])
+
+
+def tilted(photo: Rgb, _: Face, random: np.random.Generator) -> Rgb:
+    return np.asarray(Image.fromarray(photo).rotate(-tilt(random), Image.Resampling.BICUBIC, expand=True))
+
+
+CHANGES: dict[str, Change] = {
+    "turned": lambda photo, _, random: saved(np.rot90(photo, random.integers(1, 4)), 95),
+    "tilted": tilted,
+    "14-40 px": lambda photo, face, random: shrunk(photo, face, random.uniform(14, 40)),
+    "blurred": lambda photo, face, random: cv2.GaussianBlur(photo, (0, 0), face.box[2] * random.uniform(0.01, 0.04)),
+    "darkened": lambda photo, *_: (photo * 0.15).astype(np.uint8),
+    "40 px": lambda photo, face, _: shrunk(photo, face, 40),
+    "grey": lambda photo, *_: np.asarray(Image.fromarray(photo).convert("L").convert("RGB")),
+    "JPEG 10": lambda photo, *_: saved(photo, 10),
+    "covered mouth": covered_mouth,
+}
+
+
+def largest(estimator: AgeEstimator, photos: Iterator[Rgb] | list[Rgb]) -> list[Face | None]:
+    return [faces[0] if faces else None for _, faces, _ in estimator.predict_many(photos)]
+
+
+def print_row(kind: str, faces: list[Face | None], ages: list[float], more: str = "") -> None:
+    rows = [
+        (face.age, face.low, face.high, face.calibrated, age) for face, age in zip(faces, ages, strict=True) if face
+    ]
+    age, low, high, calibrated, true = np.array(rows, float).reshape(-1, 5).T
+    missed, answered = (true < low) | (true > high), max(1, len(rows))
+    shares = len(rows) / len(faces), 1 - missed.sum() / len(faces), calibrated.sum() / answered
+    errors = f"{np.abs(age - true).mean():.1f} | {(age - true).mean():+.1f}" if rows else " | "
+    trusted = f"{1 - missed[calibrated > 0].mean():.0%}" if calibrated.sum() >= 10 else ""
+    print("", kind, *(f"{share:.0%}" for share in shares), trusted, errors, more, "", sep=" | ", flush=True)
+
+
+def left_tilted(upright: list[Face], faces: list[Face | None], shown: list[float]) -> str:
+    """The turn between a face's landmarks in the two photos should be the photo's own."""
+    misses = []
+    for one, other, degrees in zip(upright, faces, shown, strict=True):
+        if other and one.landmarks is not None and other.landmarks is not None:
+            warp = similarity(one.landmarks, other.landmarks)
+            misses.append(abs(np.degrees(np.arctan2(warp[1, 0], warp[0, 0])) - degrees))
+    return f"{np.mean(np.less(misses, 10)):.0%} level within 10 degrees; median {np.median(misses):.0f}"
+
+
+def print_other_input(estimator: AgeEstimator, photos: list[Rgb], faces: list[Face]) -> None:
+    rows, columns = np.indices((300, 300))
+    mortar = (rows % 30 < 4) | ((columns + rows // 30 * 35) % 70 < 4)
+    (wall,) = estimator.predict(np.where(mortar[..., None], 200, (150, 70, 50)).astype(np.uint8), cropped=True)
+    print(f"A cropped brick wall: face_found {wall.face_found}, calibrated {wall.calibrated}")
+
+    frames, buffer = [cv2.resize(photo, (300, 400)) for photo in photos[:4]], np.empty((400, 300, 3), np.uint8)
+    refilled = largest(estimator, (np.add(frame, 0, out=buffer) for frame in frames))
+    same = [
+        (one and one.age) == (other and other.age)
+        for one, other in zip(refilled, largest(estimator, frames), strict=True)
+    ]
+    print(f"A generator that refills one array: {sum(same)} of {len(same)} right")
+
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in (suffixes := ("avif", "hif", "mpo", "jpe", "gif", "ppm")):
+            Image.fromarray(photos[0]).save(Path(folder, f"a.{suffix}"))
+        cv2.imwrite(f"{folder}/twelve_bits.tiff", photos[0][..., ::-1].astype(np.uint16) << 4)
+        ages = [answers[0].age for _, answers, _ in estimator.predict_many(folder) if answers]
+    moved = np.abs(np.array(ages, float) - np.array(faces[0].age)).max()
+    print(f"{', '.join(suffixes)} and a 12-bit TIFF: {len(ages)} of 7 read, within {moved:.1f} years")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("dataset")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="builtin")
+    parser.add_argument("--photos", type=int, default=100)
+    parser.add_argument("--animals", help="a folder of photos without a person, in which the detector finds a face")
+    parser.add_argument("--kinds", nargs="*", choices=CHANGES, default=list(CHANGES))
+    args = parser.parse_args()
+    estimator, dataset = AgeEstimator.load(args.model), open_dataset(args.dataset, data_root())
+    chosen = np.random.default_rng(0).permutation(split_for(estimator.model, dataset)[0]["test"])[: args.photos]
+    photos = [read_photo(args.folder / dataset.rows[row].path) for row in chosen]
+    clean, ages = largest(estimator, photos), dataset.labels[chosen].mean(1).tolist()
+
+    print(
+        "| Photos | Answered | Skipped or covered | Calibrated | Of those, covered | MAE | Bias | |\n"
+        + "|---" * 8
+        + "|"
+    )
+    print_row("as they are", clean, ages)
+    photos, ages = ([item for item, face in zip(items, clean, strict=True) if face] for items in (photos, ages))
+    upright = [face for face in clean if face]
+    for kind in args.kinds:
+        randoms = map(np.random.default_rng, range(len(photos)))
+        faces, more = largest(estimator, map(CHANGES[kind], photos, upright, randoms)), ""
+        if kind == "turned":
+            pairs = np.array([(one.age, other and other.age) for one, other in zip(upright, faces, strict=True)], float)
+            more = f"{np.mean(np.ptp(pairs, axis=1) <= 1):.0%} within a year of upright"
+        if kind == "tilted":
+            more = left_tilted(upright, faces, [tilt(np.random.default_rng(seed)) for seed in range(len(photos))])
+        print_row(kind, faces, ages, more)
+    if args.animals:
+        aged = [bool(faces) for _, faces, _ in estimator.predict_many(args.animals)]
+        print(f"Photos without a person: {aged.count(False)} of {len(aged)} get no age")
+    print_other_input(estimator, photos, upright)
+
+
+if __name__ == "__main__":
+    allocator.keep_freed_memory()
+    with xla.compilation_cache():
+        main()

@@ -1,0 +1,42 @@
+"""How much of a face there is to see."""
+
+from typing import NamedTuple, Self
+
+import cv2
+import numpy as np
+
+from faceage_jax.faces.align import resize
+from faceage_jax.faces.decode import Rgb
+
+NOT_HUMAN = "not clearly a human face"
+SMALLEST = 26  # Pixels: the side of a square as large as the face's box.
+_LEAST_DETAIL, _LEAST_LIGHT = 0.165, 50
+_MIDDLE = np.s_[46:104, 38:90]  # Brows to mouth, at 128 px.
+# Enlarging leaves edges that pass for detail, so a face of each size counts as having no more than this.
+_SIZES, _MOST_DETAIL = (SMALLEST, 46, 70, 90), (0.17, 0.2, 0.3, 2)
+
+
+class Quality(NamedTuple):
+    detail: float  # Fine contrast over coarse contrast: about 0.45 when sharp, and 0.2 at 40 px.
+    light: float  # Of the brightest spots, 0-255, so that it depends little on the skin.
+
+    @classmethod
+    def of(cls, face: Rgb, size: float = np.inf) -> Self:
+        """`face` is aligned as data sets store it, and had `size` in its photo."""
+        small = resize(face, 128)
+        grey = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY).astype(np.float32)
+        blurs = [cv2.GaussianBlur(grey, (0, 0), sigma)[_MIDDLE] for sigma in (0.5, 1, 2, 4)]
+        detail = np.linalg.norm(blurs[0] - blurs[1]) / (np.linalg.norm(blurs[2] - blurs[3]) + 1)
+        light = np.percentile(small[_MIDDLE].max(-1), 98)
+        return cls(float(min(detail, np.interp(size, _SIZES, _MOST_DETAIL))), float(light))
+
+
+def why_unfit(quality: Quality, size: float, human: bool) -> str | None:
+    """The reason for which a face gets no age."""
+    reasons = {
+        "too small": size < SMALLEST,
+        "too dark": quality.light < _LEAST_LIGHT,
+        "too blurred": quality.detail < _LEAST_DETAIL,
+        NOT_HUMAN: not human,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

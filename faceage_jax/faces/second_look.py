@@ -1,0 +1,99 @@
+"""Showing YuNet one detection again, at a size that suits it: which way up is it, and is it a person's face?
+
+YuNet scores a clear upright face 0.90-0.95. It scores turned faces, covered faces and animals alike at 0.75-0.89, and
+reports only about a third of a tilt.
+"""
+
+import dataclasses
+
+import cv2
+import numpy as np
+
+from faceage_jax.faces import symmetry
+from faceage_jax.faces.decode import Rgb
+from faceage_jax.faces.yunet import LIKELY, Detection, YuNet, rescale
+
+CLEAR, _BEYOND_DOUBT = 0.9, 0.915  # Scores: of a first look, and of the best of many.
+_SIDE = 160  # Of the pictures shown,
+_SIZES = (88, 108)  # and of the face in them.
+_TILTED = 20  # Degrees.
+_HUMAN, _HUMAN_UNDER_A_MASK = 0.88, 0.83
+_MASK = (170, 200, 220)
+
+
+def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
+    """An upright face keeps its landmarks, unless they are rough."""
+    around = _Surroundings(yunet, photo, face)
+    if face.score >= CLEAR and not face.rough and abs(around.tilt(face, 0)) < _TILTED:
+        return face
+    level, tilt = around.levelled()
+    score, sure = max(face.score, level.score), face.score >= CLEAR or level.score >= _BEYOND_DOUBT
+    tilted = abs((tilt + 180) % 360 - 180) >= _TILTED and level.score > face.score - 0.01
+    if tilted and (sure or around.mean_score(level, tilt) >= CLEAR):
+        return dataclasses.replace(level, score=score)
+    if face.rough or face.score < LIKELY:
+        face = around.look(face, 0) or face
+    return dataclasses.replace(face, score=score, human=sure or around.is_human(face))
+
+
+class _Surroundings:
+    def __init__(self, yunet: YuNet, photo: Rgb, face: Detection) -> None:
+        self._yunet, self._face = yunet, face
+        (left, top), (right, bottom) = (face.centre + np.array([[-1.5], [1.5]]) * face.size).clip(0).astype(int)
+        patch, shrink = photo[top : bottom + 1, left : right + 1], min(1, _SIZES[-1] / face.size)
+        height, width = (max(1, round(side * shrink)) for side in patch.shape[:2])
+        self._patch = rescale(patch, width, height) if patch.size else np.zeros((1, 1, 3), np.uint8)
+        self._from_photo = np.array([[shrink, 0, -left * shrink], [0, shrink, -top * shrink], [0, 0, 1]])
+
+    def levelled(self) -> tuple[Detection, float]:
+        """The face as it is found once the picture is turned by its tilt, and that tilt."""
+        looks = {0.0: self.look(self._face, 0)}
+        if not looks[0] or looks[0].score < CLEAR:
+            looks |= {degrees: self.look(self._face, degrees) for degrees in range(45, 360, 45)}
+        turn, seen = max(looks.items(), key=lambda look: look[1].score if look[1] else 0)
+        face = seen or self._face
+        for _ in range(2):
+            turn = self.tilt(face, turn)
+            face = self.look(face, turn) or face
+        return face, turn
+
+    def tilt(self, face: Detection, found_at: float) -> float:
+        """Of a face that was found in a picture turned by `found_at` degrees."""
+        picture, warp = self._picture(face, found_at, _SIZES[0], masked=False)
+        shown = face.moved(warp)
+        return found_at + symmetry.tilt_of(
+            picture, shown.landmarks.mean(0), shown.size, np.clip(2 * shown.tilt, -35, 35)
+        )
+
+    def is_human(self, face: Detection) -> bool:
+        """With its lower half covered, a masked person keeps its score, where an animal loses its muzzle."""
+        plain = self.mean_score(face, 0)
+        return max(plain, (plain + face.score) / 2) >= _HUMAN or self.mean_score(face, 0, True) >= _HUMAN_UNDER_A_MASK
+
+    def mean_score(self, face: Detection, degrees: float, masked: bool = False) -> float:
+        pictures = [self._picture(face, degrees, size, masked)[0] for size in _SIZES]
+        found = [self._middle(shown) for picture in pictures for shown in (picture, cv2.flip(picture, 1))]
+        return float(np.mean([seen.score if seen else 0 for seen in found]))
+
+    def look(self, face: Detection, degrees: float) -> Detection | None:
+        picture, warp = self._picture(face, degrees, _SIZES[0], masked=False)
+        seen = self._middle(picture)
+        return seen and seen.moved(cv2.invertAffineTransform(warp))
+
+    def _picture(self, face: Detection, degrees: float, size: int, masked: bool) -> tuple[Rgb, np.ndarray]:
+        """And the warp from the photo to it."""
+        near = face.moved(self._from_photo[:2])
+        warp = cv2.getRotationMatrix2D(near.centre.tolist(), degrees, size / near.size)
+        warp[:, 2] += _SIDE / 2 - near.centre
+        picture = cv2.warpAffine(self._patch, warp, (_SIDE, _SIDE))
+        if masked:
+            eyes, middle = near.moved(warp).landmarks[:2, 1].mean(), _SIDE / 2
+            start, end = (middle - 0.42 * size, eyes + 0.15 * size), (middle + 0.42 * size, middle + 0.6 * size)
+            cv2.rectangle(picture, [*map(int, start)], [*map(int, end)], _MASK, cv2.FILLED)
+        return picture, warp @ self._from_photo
+
+    def _middle(self, picture: Rgb) -> Detection | None:
+        """Not a neighbour, nor a small part of the face."""
+        found = self._yunet.in_picture(picture)
+        own = [face for face in found if np.abs(face.centre - _SIDE / 2).max() < _SIDE / 5 and face.size > _SIDE / 4]
+        return max(own, key=lambda face: face.score, default=None)

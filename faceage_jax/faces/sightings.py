@@ -1,0 +1,83 @@
+"""From a decoded photo to what a model is shown of each face, and what is known of it besides."""
+
+import dataclasses
+import os
+
+import numpy as np
+
+from faceage_jax.faces import choose
+from faceage_jax.faces.align import TEMPLATE, Alignment, Landmarks, model_input
+from faceage_jax.faces.decode import Decoded, Rgb, UnreadablePhoto
+from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.quality import Quality, why_unfit
+from faceage_jax.faces.yunet import Detection
+
+Box = tuple[int, int, int, int]  # x, y, width, height, in the upright photo's pixels.
+
+_TEMPLATE_IN_A_BOX = (np.array(TEMPLATE) - (127.5, 135)) / 170  # From the box's centre, in units of its size.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sighting:
+    box: Box
+    crop: Rgb
+    quality: Quality
+    unfit: str | None = None  # Why it should get no age.
+    found: bool | None = None  # None where no detector looked.
+    score: float | None = None
+    landmarks: Landmarks | None = None
+
+
+class Sighter:
+    """Safe to share between threads."""
+
+    def __init__(self, alignment: Alignment, res: int, detector: str | os.PathLike[str] | None) -> None:
+        self._alignment, self._res = alignment, res
+        self._detector = Detector(detector) if alignment.method == "auto" else None
+
+    def every_face(self, photo: Decoded, at_a_glance: bool = False) -> list[Sighting]:
+        if self._detector is None:
+            return [self.one_face(photo)]
+        search = self._detector.at_a_glance if at_a_glance else self._detector.all_faces
+        return [self._detected(photo, face) for face in search(photo.pixels)]
+
+    def one_face(self, photo: Decoded) -> Sighting:
+        """Without a detection it is the whole photo, which `prepare` also falls back on."""
+        if self._detector and (faces := self._detector.main_faces(photo.pixels)):
+            return self._detected(photo, choose.most_central(faces, photo.pixels))
+        height, width = photo.pixels.shape[:2]
+        return self._undetected(_clipped((0, 0, width, height), photo), photo.pixels, None)
+
+    def in_box(self, photo: Decoded, box: Box) -> Sighting:
+        x, y, width, height = np.array(box) / photo.reduction
+        inside = photo.pixels[max(0, int(y)) : max(0, round(y + height)), max(0, int(x)) : max(0, round(x + width))]
+        if not inside.size or max(width, height) > 4 * max(photo.pixels.shape):
+            shape = "x".join(str(round(side * photo.reduction)) for side in photo.pixels.shape[1::-1])
+            raise UnreadablePhoto(f"the box {box} does not fit its {shape} pixels; a box is x, y, width, height")
+        if self._detector is None:
+            return self._undetected(box, inside, None)
+        corners = x, y, x + width, y + height
+        if faces := choose.faces_in_box(self._detector, photo.pixels, corners):
+            best = max(faces, key=lambda face: choose.fit(face, corners))
+            return dataclasses.replace(self._detected(photo, best), box=box)
+        guess = _TEMPLATE_IN_A_BOX * np.sqrt(width * height) + (x + width / 2, y + height / 2)
+        return self._undetected(box, photo.pixels, guess)
+
+    def _detected(self, photo: Decoded, face: Detection) -> Sighting:
+        crop, quality = self._cut(photo.pixels, face.landmarks, face.size)
+        unfit, landmarks = why_unfit(quality, face.size, face.human), face.landmarks * photo.reduction
+        return Sighting(_clipped(face.box, photo), crop, quality, unfit, face.human, face.score, landmarks)
+
+    def _undetected(self, box: Box, pixels: Rgb, landmarks: Landmarks | None) -> Sighting:
+        return Sighting(box, *self._cut(pixels, landmarks, np.inf), found=False if self._detector else None)
+
+    def _cut(self, pixels: Rgb, landmarks: Landmarks | None, size: float) -> tuple[Rgb, Quality]:
+        face, stored = self._alignment.cut(pixels, landmarks), Alignment(self._alignment.method)
+        quality = Quality.of(face if stored == self._alignment else stored.cut(pixels, landmarks), size)
+        return model_input(face, self._res), quality
+
+
+def _clipped(box: tuple[float, float, float, float], photo: Decoded) -> Box:
+    corners = np.array([box[:2], np.add(box[:2], box[2:])]).clip(0, photo.pixels.shape[1::-1])
+    (left, top), (right, bottom) = (corners * photo.reduction).round().astype(int).tolist()
+    return left, top, right - left, bottom - top

@@ -1,0 +1,61 @@
+"""A video's frames, upright, one at a time."""
+
+import contextlib
+import functools
+import io
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, NamedTuple
+
+import av
+import numpy as np
+
+from faceage_jax.errors import UserError
+from faceage_jax.faces import decode
+from faceage_jax.faces.decode import Photo, Rgb, UnreadablePhoto
+
+Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
+
+# Playlists and the like are left out: they would have FFmpeg open other files, or the network.
+_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg"}
+
+
+class Frame(NamedTuple):
+    second: float  # From the first frame.
+    pixels: Callable[[], Rgb]  # Converting costs more than decoding, and most frames are not looked at.
+
+
+def frames_of(video: Video, fps: float | None = None) -> Iterator[Frame]:
+    if isinstance(video, str | os.PathLike | bytes | bytearray) or hasattr(video, "read"):
+        return _from_file(io.BytesIO(video) if isinstance(video, bytes | bytearray) else video)
+    if not isinstance(video, Iterable) or not (isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf):
+        raise UserError("A video is a path, bytes, an open file, or frames together with their rate, as in fps=30.")
+    return (Frame(at / float(fps), functools.partial(decode.read_photo, frame)) for at, frame in enumerate(video))
+
+
+def _from_file(source: object) -> Iterator[Frame]:
+    with contextlib.ExitStack() as opened:
+        try:
+            file = opened.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
+        except (OSError, ValueError) as error:
+            raise UnreadablePhoto(decode.why_unopened(error)) from error
+        try:
+            container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
+            if not isinstance(stream := container.streams.best("video"), av.VideoStream):
+                raise UnreadablePhoto("holds no video")
+            stream.thread_type, start, count = "AUTO", 0.0, 0
+            for count, frame in enumerate(container.decode(stream), start=1):
+                second = (count - 1) / float(stream.guessed_rate or 30) if frame.time is None else frame.time
+                start = second if count == 1 else start
+                yield Frame(second - start, functools.partial(_upright, frame, float(stream.sample_aspect_ratio or 1)))
+        except av.FFmpegError as error:
+            raise UnreadablePhoto(f"not a video, or a damaged one ({error.strerror})") from error
+    if not count:
+        raise UnreadablePhoto("holds no frame that can be decoded")
+
+
+def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Rgb:
+    pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * np.clip(pixel_aspect, 0.25, 4)))
+    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))

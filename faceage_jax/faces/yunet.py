@@ -1,0 +1,173 @@
+"""YuNet over a whole photo, in passes, since it sees only a band of face sizes."""
+
+import dataclasses
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+from jaxtyping import Float
+
+from faceage_jax import hub
+from faceage_jax.errors import UserError
+from faceage_jax.faces.align import TEMPLATE, Landmarks, similarity
+from faceage_jax.faces.decode import Rgb
+
+HUB_REPO = "opencv/face_detection_yunet"
+HUB_FILE = "face_detection_yunet_2023mar.onnx"
+SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+
+_MIN_SCORE = 0.55  # Low, since a doubtful face gets a second look.
+LIKELY = 0.75
+# The photo's long side in each pass. The first is cheap, and finds the face in a portrait.
+PASS_SIDES = (192, 640, 2400)
+_MARGIN = 32  # YuNet misses a face that touches the frame.
+_SHARP_SIDE = 48  # A face smaller than this in a pass gets better landmarks from the next.
+_TILE, _TILE_OVERLAP = 1600, 192  # Tiles bound the memory; the overlap exceeds any face left to find.
+
+
+@dataclasses.dataclass(frozen=True)
+class Detection:
+    box: tuple[float, float, float, float]  # x, y, width, height
+    landmarks: Landmarks
+    score: float
+    rough: bool = False  # It was too small in its pass for good landmarks.
+    human: bool = True  # False where a second look did not bear that out.
+
+    @property
+    def area(self) -> float:
+        return self.box[2] * self.box[3]
+
+    @property
+    def size(self) -> float:
+        return self.area**0.5
+
+    @property
+    def centre(self) -> Float[np.ndarray, " 2"]:
+        return np.array(self.box[:2]) + np.array(self.box[2:]) / 2
+
+    @property
+    def tilt(self) -> float:
+        """Degrees clockwise."""
+        warp = similarity(np.array(TEMPLATE), self.landmarks)
+        return float(np.degrees(np.arctan2(warp[1, 0], warp[0, 0])))
+
+    def moved(self, warp: Float[np.ndarray, "2 3"]) -> "Detection":
+        """Under a turn, scale and shift. The box stays level, and lies on its side if the face then does."""
+        along, across = np.abs(warp[:, 0])
+        sides = np.hypot(along, across) * np.array(self.box[2:])[:: 1 if along >= across else -1]
+        x, y, width, height = np.concatenate([warp @ (*self.centre, 1) - sides / 2, sides]).tolist()
+        return dataclasses.replace(
+            self, box=(x, y, width, height), landmarks=self.landmarks @ warp[:, :2].T + warp[:, 2]
+        )
+
+    def overlaps(self, other: "Detection") -> bool:
+        (x, y, w, h), (ox, oy, ow, oh) = self.box, other.box
+        shared = max(0, min(x + w, ox + ow) - max(x, ox)) * max(0, min(y + h, oy + oh) - max(y, oy))
+        return shared > 0.5 * min(self.area, other.area)
+
+
+class YuNet:
+    """Safe to share between threads."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._path = _find_weights(path or os.environ.get("FACEAGE_DETECTOR"))
+        self.sha256 = hub.sha256_of(self._path)
+        self._per_thread = threading.local()
+        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
+        try:
+            self._network("passes")
+        except cv2.error as error:
+            raise UserError(f"{self._path} is not a YuNet model. Name a copy of {HUB_FILE}.") from error
+
+    def search(self, photo: Rgb, sides: Sequence[int], stop_early: bool) -> list[Detection]:
+        """With `stop_early`, no finer than the first pass that shows a likely face well."""
+        long_side = max(photo.shape[:2])
+        settled: list[Detection] = []
+        unsettled: list[Detection] = []
+        for side in sides:
+            # Only a small photo is enlarged, and only twice: more than that invents faces.
+            scale = side / long_side if side == PASS_SIDES[0] else min(side / long_side, _zoom(long_side))
+            for face in sorted(self._one_pass(photo, scale), key=lambda face: -face.score):
+                rivals = settled if face.score >= LIKELY else settled + unsettled
+                if not any(face.overlaps(known) for known in rivals):
+                    unsettled = [known for known in unsettled if not face.overlaps(known)]
+                    (unsettled if face.rough or face.score < LIKELY else settled).append(face)
+            if side >= max(long_side, PASS_SIDES[1]) or (stop_early and settled):
+                break
+        return settled + unsettled
+
+    def in_picture(self, picture: Rgb) -> list[Detection]:
+        """For small pictures of one size. They have a network of their own, as changing the size is costly."""
+        _, rows = self._sized("pictures", picture).detect(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+        return (
+            [] if rows is None else [Detection(tuple(row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
+        )
+
+    def _one_pass(self, photo: Rgb, scale: float) -> Iterator[Detection]:
+        height, width = (max(1, round(side * scale)) for side in photo.shape[:2])
+        scaled = cv2.cvtColor(rescale(photo, width, height), cv2.COLOR_RGB2BGR)
+        to_photo = np.array([photo.shape[1] / width, photo.shape[0] / height])
+        for top, left in itertools.product(_tile_starts(height), _tile_starts(width)):
+            tile = scaled[top : top + _TILE, left : left + _TILE]
+            for row in self._run(tile):
+                corner, size = row[:2], row[2:4]
+                cut_before = (corner < 2) & (np.array([left, top]) > 0)
+                cut_after = (corner + size > _TILE - 2) & (np.array([left, top]) + _TILE < (width, height))
+                if cut_before.any() or cut_after.any():  # The neighbouring tile has all of this face.
+                    continue
+                x, y = (corner + np.array([left, top])) * to_photo
+                w, h = size * to_photo
+                landmarks = (row[4:14].reshape(5, 2) + np.array([left, top])) * to_photo
+                box, rough = (float(x), float(y), float(w), float(h)), bool(size.prod() < _SHARP_SIDE**2)
+                yield Detection(box, landmarks, float(row[14]), rough)
+
+    def _run(self, tile: Rgb) -> np.ndarray:
+        """YuNet's rows (box, five points, score) in the tile's pixels."""
+        # Rounding up to YuNet's stride lets similar photos share one input size, which is costly to change.
+        below, right = (_MARGIN + -side % 32 for side in tile.shape[:2])
+        padded = cv2.copyMakeBorder(tile, _MARGIN, below, _MARGIN, right, cv2.BORDER_CONSTANT)
+        _, rows = self._sized("passes", padded).detect(padded)
+        if rows is None:
+            return np.empty((0, 15))
+        return rows - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0])
+
+    def _sized(self, use: str, picture: Rgb) -> cv2.FaceDetectorYN:
+        (network := self._network(use)).setInputSize((picture.shape[1], picture.shape[0]))
+        return network
+
+    def _network(self, use: str) -> cv2.FaceDetectorYN:
+        if not hasattr(self._per_thread, use):
+            setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), _MIN_SCORE))
+        return getattr(self._per_thread, use)
+
+
+def _zoom(long_side: int) -> float:
+    return 2.0 if long_side < 320 else 1.0
+
+
+def rescale(photo: Rgb, width: int, height: int) -> Rgb:
+    # Averaging over a whole factor is several times faster than over a fraction.
+    factor = min(photo.shape[0] // height, photo.shape[1] // width)
+    if factor >= 2:
+        photo = cv2.resize(photo, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
+    return cv2.resize(photo, (width, height), interpolation=cv2.INTER_LINEAR)
+
+
+def _tile_starts(length: int) -> range:
+    return range(0, max(1, length - _TILE_OVERLAP), _TILE - _TILE_OVERLAP)
+
+
+def _find_weights(named: str | os.PathLike[str] | None) -> Path:
+    remedy = f"Get {HUB_FILE} from the OpenCV Zoo and name it with --detector or FACEAGE_DETECTOR."
+    if named:
+        if not Path(named).is_file():
+            raise UserError(f"The face detector {named} does not exist. {remedy}")
+        return Path(named)
+    path = hub.download(HUB_REPO, HUB_FILE, remedy=remedy)
+    if hub.sha256_of(path) != SHA256:
+        raise UserError(f"The downloaded face detector {path} has the wrong SHA-256. {remedy}")
+    return path

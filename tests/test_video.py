@@ -1,0 +1,115 @@
+import json
+import tracemalloc
+
+import av
+import cv2
+import numpy as np
+import pytest
+from support import ABC_SWIN
+
+from faceage_jax import AgeEstimator, UserError
+from faceage_jax.faces import following, video
+from faceage_jax.faces.decode import read_photo
+from faceage_jax.faces.quality import Quality
+from faceage_jax.faces.sightings import Sighting
+
+FPS = 10
+
+
+def write_video(path, frames, rotation=0):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("h264", rate=FPS, options={"crf": "12", "preset": "ultrafast"})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.set_display_rotation(rotation)
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def scene(*placed):
+    canvas = np.full((360, 640, 3), 110, np.uint8)
+    for photo, x in placed:
+        canvas[40 : 40 + len(photo), x : x + photo.shape[1]] = photo
+    return canvas
+
+
+@pytest.fixture(scope="module")
+def estimator(demo_run, real_data):
+    return AgeEstimator.load(demo_run(ABC_SWIN))
+
+
+@pytest.fixture(scope="module")
+def people(real_data):
+    photos = [read_photo(path) for path in sorted((real_data / "AAF").iterdir())[400::1500]]
+    return [cv2.resize(photo, (220, 220 * len(photo) // photo.shape[1]), interpolation=3)[:300] for photo in photos]
+
+
+@pytest.fixture(scope="module")
+def clip(people):
+    """The second person comes in after a second."""
+    return [scene((people[0], 2 * at), *[(people[1], 420 - 3 * at)] * (at >= FPS)) for at in range(3 * FPS)]
+
+
+def test_two_people_give_two_tracks_and_a_drawn_copy(demo_run, estimator, people, clip, faceage, tmp_path):
+    path = write_video(tmp_path / "clip.MP4", clip)
+    command = "predict", f"--model={demo_run(ABC_SWIN)}", path, "--at_least=18"
+    status, out, _ = faceage(*command, "--format=jsonl", f"--draw={tmp_path}/drawn")
+    tracks = json.loads(out)["tracks"]
+    assert [(track["first_second"], track["last_second"], track["frames"]) for track in tracks] == [
+        (0, 2.8, 5),
+        (1, 2.8, 5),
+    ]
+    for track, (still,) in zip(tracks, (estimator.predict(scene((person, 50))) for person in people), strict=True):
+        assert track["age"] == pytest.approx(still.age, abs=3)  # A model of drawings is unsteady on photos.
+        assert track["high"] - track["low"] > 0.7 * (still.high - still.low)  # Five frames are not five people.
+    drawn = list(video.frames_of(tmp_path / "drawn/clip.mp4"))
+    assert status == 0 and [frame.second for frame in drawn] == pytest.approx(np.arange(len(clip)) / FPS)
+    yellow = [(np.abs(frame.pixels().astype(int) - (255, 210, 0)).max(-1) < 40)[:, 320:].sum() for frame in drawn]
+    assert yellow[FPS - 1] < 50 and yellow[FPS + 1] > 500
+
+
+def test_a_cut_to_someone_else_starts_a_new_track(estimator, people):
+    frames = (scene((people[at // 4], 100)) for at in range(8))
+    assert [(track.first_second, track.last_second) for track in estimator.predict_video(frames, fps=4)] == [
+        (0, 0.75),
+        (1, 1.75),
+    ]
+    with pytest.raises(UserError, match="fps=30"):
+        estimator.predict_video([scene()])
+
+
+@pytest.mark.parametrize("degrees", [90, 180, -90])
+def test_a_phones_rotation_tag_is_followed(tmp_path, degrees):
+    upright = np.zeros((64, 32, 3), np.uint8)
+    upright[:16, :16] = 255
+    # The tag is the anticlockwise turn that a player applies.
+    path = write_video(tmp_path / "phone.mov", [np.rot90(upright, -degrees // 90).copy()], degrees)
+    (frame,) = video.frames_of(path.read_bytes())
+    assert np.abs(frame.pixels().astype(int) - upright).mean() < 3
+    assert np.abs(cv2.VideoCapture(str(path)).read()[1].astype(int) - upright).mean() < 3
+
+
+def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
+    whole = write_video(tmp_path / "whole.mp4", [scene()] * 3).read_bytes()
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile whole.mp4\n")
+    for source in (whole[:600], b"", b"text", tmp_path / "list.mp4"):
+        with pytest.raises(UserError, match="not a video"):
+            list(video.frames_of(source))
+    with pytest.raises(UserError, match="missing file"):
+        list(video.frames_of(tmp_path / "gone.mp4"))
+
+
+def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
+    class OneFace:
+        def every_face(self, photo, at_a_glance):
+            crop = np.indices((112, 112, 3)).sum(0).astype(np.uint8)
+            return [Sighting((0, 0, 99, 99), crop, Quality(random.random(), 200), random.choice([None, "too dark"]))]
+
+    random = np.random.default_rng(0)
+    tracemalloc.start()
+    (trail,) = following.trails((video.Frame(at / 5, lambda: None) for at in range(500)), OneFace())
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 50 * trail.last.crop.nbytes
+    assert [sighting.unfit for _, sighting in trail.kept] == [None] * following.KEPT
+    assert np.ptp([second for second, _ in trail.kept]) > 50
