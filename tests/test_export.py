@@ -1,43 +1,139 @@
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from support import ABC_SWIN, CA_XTREE, predictions_of
 
+from faceage_jax import AgeEstimator, UserError
+from faceage_jax.ages import AgeScale
 from faceage_jax.data import dataset, shards
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.faces.align import model_input
+from faceage_jax.faces.align import Alignment, model_input
+from faceage_jax.faces.detect import Detector
 from faceage_jax.inference import export
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.stored import model_folder
+
+SIGLIP = "siglip:res=32,head=prior,epochs=2,protocol=kfold"
+EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
 
 
-def run_stablehlo(path, images):
-    return jax.export.deserialize(bytearray(path.read_bytes())).call(images)
+def open_stablehlo(path):
+    content = path.read_bytes()
+    return jax.export.deserialize(bytearray(content)).call, json.loads(content.rsplit(b"\n", 2)[1])
 
 
-def run_onnx(path, images):
-    session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(["age", "probabilities"], {"images": images})
+def open_onnx(path):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    assert [output.name for output in session.get_outputs()] == about["outputs"]
+    return lambda images: session.run(None, {"images": images}), about
 
 
-@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, "siglip:res=32,head=prior,epochs=2,protocol=kfold"])
-@pytest.mark.parametrize(("kind", "run"), [("stablehlo", run_stablehlo), ("onnx", run_onnx)])
-def test_an_export_gives_the_runs_own_ages(demo_run, faceage, tmp_path, config, kind, run):
-    if kind == "onnx":
+OPENERS = {"stablehlo": open_stablehlo, "onnx": open_onnx}
+
+
+@pytest.fixture(params=OPENERS)
+def kind(request):
+    if request.param == "onnx":
         pytest.importorskip("jax2onnx")
+    return request.param
+
+
+def demo_faces(rows, res):
+    faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
+    return np.stack([model_input(faces[row], res) for row in rows])
+
+
+def on_scale(model, scale, **changes):
+    """The same weights, with other names for their bins."""
+    return dataclasses.replace(model, architecture=dataclasses.replace(model.architecture, scale=scale), **changes)
+
+
+@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, SIGLIP])
+def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_run, faceage, tmp_path, config):
     status, _, err = faceage("export", f"--model={demo_run(config)}", f"--format={kind}", f"--out={tmp_path}/model")
     assert status == 0, err
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"]
+    run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
-    faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
-    ages, probabilities = run(
-        tmp_path / "model", np.stack([model_input(faces[row["dataset_row"]], load_config(config).res) for row in rows])
-    )
-    np.testing.assert_allclose(ages, [float(row["predicted_age"]) for row in rows], atol=0.01)
+    age, probabilities, low, high, chances = run(demo_faces([row["dataset_row"] for row in rows], about["res"]))
+    first, last = about["ages"]
+    for name, got in {"predicted_age": age, "low": low, "high": high, "p_at_least_18": chances[:, 18 - first]}.items():
+        np.testing.assert_allclose(got, [float(row[name]) for row in rows], atol=0.01, err_msg=name)
     np.testing.assert_allclose(probabilities.sum(-1), 1, atol=1e-4)
+    assert chances.shape == probabilities.shape == (7, last - first + 1)
+    assert about["alignment"] == json.loads((demo_run(config) / "model/model.json").read_text())["alignment"]
+    assert about["terms"] == (demo_run(config) / "model/README.md").read_text()
+    assert (about["calibrated"], about["groups"]) == (True, [])
 
 
-def test_an_export_that_disagrees_is_not_written(demo_run, faceage, tmp_path, monkeypatch):
-    def wrong(function, res):
-        return b"model", jax.jit(lambda images: (function(images)[0] + 0.02, function(images)[1]))
+def test_an_uncalibrated_export_without_its_card_says_so(kind, demo_run, tmp_path):
+    model = model_folder.load(demo_run(SIGLIP))
+    scale = AgeScale(3, 2 + len(model.architecture.scale))
+    model = on_scale(model, scale, calibration=Calibration(), locate=epath.Path(tmp_path).joinpath)
+    export.export(model, kind, epath.Path(tmp_path / "model"))
+    run, about = OPENERS[kind](tmp_path / "model")
+    _, probabilities, _, _, chances = run(demo_faces(range(3), about["res"]))
+    np.testing.assert_allclose(chances, np.cumsum(probabilities[:, ::-1], 1)[:, ::-1], atol=1e-5)
+    assert (about["calibrated"], about["ages"]) == (False, [3, scale.last])
+    assert "inherits the terms of its data (demo)" in about["terms"]
+
+
+def test_an_export_of_age_groups_has_no_years(kind, demo_run, tmp_path):
+    model = model_folder.load(demo_run(SIGLIP))
+    groups = tuple(f"{2 * index}-{2 * index + 1}" for index in range(len(model.architecture.scale)))
+    export.export(on_scale(model, AgeScale.of_groups(groups), groups=groups), kind, epath.Path(tmp_path / "model"))
+    run, about = OPENERS[kind](tmp_path / "model")
+    index, probabilities = run(demo_faces(range(3), about["res"]))
+    np.testing.assert_array_equal(index, probabilities.argmax(-1))
+    assert (about["ages"], about["groups"]) == (None, list(groups))
+
+
+@pytest.mark.parametrize(("output", "error"), [(0, 0.02), (1, 0.002), (2, 0.02), (3, np.nan), (4, 0.002)])
+def test_an_export_that_disagrees_in_any_output_is_not_written(demo_run, tmp_path, monkeypatch, output, error):
+    def wrong(function, model):
+        right = function(export._probe_images(model.architecture.res))
+        off = [np.asarray(part) + error * (at == output) for at, part in enumerate(right)]
+        return b"model", lambda images: [part[:1] if len(images) == 1 else part[1:] for part in off]
 
     monkeypatch.setitem(export._WRITERS, "stablehlo", wrong)
-    status, _, err = faceage("export", f"--model={demo_run(CA_XTREE)}", "--format=stablehlo", f"--out={tmp_path}/m")
-    assert (status, "differs from JAX by 0.02 years" in err, list(tmp_path.iterdir())) == (2, True, [])
+    with pytest.raises(UserError, match=f"differs from JAX by .*{error}"):
+        export.export(model_folder.load(demo_run(SIGLIP)), "stablehlo", epath.Path(tmp_path / "model"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_export_does_not_replace_the_models_card(demo_run, faceage):
+    workdir = demo_run(SIGLIP)
+    status, _, err = faceage("export", f"--model={workdir}", "--format=stablehlo", f"--out={workdir}/model/README.md")
+    assert (status, "a model's own file" in err) == (2, True)
+
+
+def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path):
+    pytest.importorskip("jax2onnx")
+    model = dataclasses.replace(model_folder.load(demo_run(CA_XTREE)), alignment=Alignment().zoomed(1.3))
+    export.export(model, "onnx", epath.Path(tmp_path / "age.onnx"))
+    portrait = cv2.imread(real_data / "FGNET/images/001A22.JPG")
+    photos = {
+        "portrait.jpg": portrait,
+        "large.jpg": cv2.resize(portrait, None, fx=5, fy=5),
+        "distant.jpg": cv2.copyMakeBorder(portrait, 300, 600, 500, 200, cv2.BORDER_REPLICATE),
+    }
+    # Importing any of these would fail.
+    alone = "import runpy, sys; sys.modules.update(jax=None, faceage_jax=None, PIL=None); del sys.argv[0]; "
+    command = [sys.executable, "-c", alone + "runpy.run_path(sys.argv[0], run_name='__main__')", EXAMPLE]
+    estimator, yunet = AgeEstimator(model), Detector()._path
+    for name, photo in photos.items():
+        cv2.imwrite(tmp_path / name, photo)
+        output = subprocess.check_output([*command, tmp_path / "age.onnx", yunet, tmp_path / name, "30"])
+        face = estimator.predict(tmp_path / name, at_least=30)[0]
+        expected = dict(age=face.age, low=face.low, high=face.high, p_at_least_30=face.p_at_least, calibrated=True)
+        assert json.loads(output) == pytest.approx(expected, abs=0.02), name

@@ -1,6 +1,9 @@
 """A trained model as one file for another runtime, written only once it agrees with JAX."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,35 +11,47 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import files
+from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import resize
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import model_with
-from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.stored.model_folder import CARD, SavedModel
 
 TOLERANCE_YEARS = 0.01
 _TOLERANCE_PROBABILITY = 1e-3
+_IN_YEARS = ("age", "low", "high")
 
-Function = Callable[[Any], Any]  # uint8 images to (age, probabilities).
+Function = Callable[[Any], Sequence[Any]]  # uint8 images to the outputs.
+
+
+def output_names(model: SavedModel) -> list[str]:
+    return ["age", "probabilities", *([] if model.architecture.scale.groups else ["low", "high", "p_at_least"])]
 
 
 def export(model: SavedModel, kind: str, out: epath.Path) -> float:
     """Returns the largest difference from JAX in years."""
-    architecture = model.architecture
 
-    def estimate(arrays: Any, images: Images) -> tuple[Any, ...]:
-        return tuple(model_with(architecture, Compute(), arrays).estimate(images))
+    def estimate(arrays: Any, images: Images) -> Estimate:
+        return model_with(model.architecture, Compute(), arrays).estimate(images)
+
+    def outputs(images: Images) -> tuple[Any, ...]:
+        raw = estimate(arrays, images)
+        return *raw, *_calibrated(model, raw)
 
     arrays = jax.device_put(model.arrays)
     with jax.default_matmul_precision("highest"):  # Or accelerators would round more than the tolerance.
-        content, reloaded = _WRITERS[kind](lambda images: estimate(arrays, images), architecture.res)
-        images = _probe_images(architecture.res)
-        ages, probabilities = jax.device_get(jax.jit(estimate)(arrays, images))
+        content, reloaded = _WRITERS[kind](outputs, model)
+        images = _probe_images(model.architecture.res)
         # Two batch sizes, to show that the size is free.
         got = [np.concatenate(parts) for parts in zip(reloaded(images[:1]), reloaded(images[1:]), strict=True)]
-    years, chance = float(np.abs(got[0] - ages).max()), float(np.abs(got[1] - probabilities).max())
+        # Calibrated from the file's own distribution: in a thin tail, a quantile magnifies the network's rounding.
+        expected = *jax.device_get(jax.jit(estimate)(arrays, images)), *_calibrated(model, Estimate(*got[:2]))
+    gaps = np.array([np.abs(ours - theirs).max() for ours, theirs in zip(got, expected, strict=True)])
+    in_years = np.isin(output_names(model), _IN_YEARS)
+    years, chance = float(gaps[in_years].max()), float(gaps[~in_years].max())
     if not (years <= TOLERANCE_YEARS and chance <= _TOLERANCE_PROBABILITY):
         raise UserError(
             f"The {kind} model differs from JAX by {years:.3g} years and {chance:.3g} in a probability, so "
@@ -46,26 +61,62 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
     return years
 
 
-def _stablehlo(function: Function, res: int) -> tuple[bytes, Function]:
+def _calibrated(model: SavedModel, estimate: Estimate) -> tuple[Any, ...]:
+    """The interval, and P(age >= t) for each t of the range."""
+    scale, calibration = model.architecture.scale, model.calibration
+    if scale.groups:
+        return ()
+    chances = [calibration.at_least(age, estimate, scale) for age in range(scale.first, scale.last + 1)]
+    return *calibration.interval(estimate, scale), estimate.age.__array_namespace__().stack(chances, axis=1)
+
+
+def _metadata(model: SavedModel) -> dict[str, Any]:
+    scale = model.architecture.scale
+    return {
+        "outputs": output_names(model),
+        "res": model.architecture.res,
+        "alignment": dataclasses.asdict(model.alignment),
+        "ages": None if scale.groups else [scale.first, scale.last],
+        "groups": model.groups,
+        "calibrated": model.calibration.calibrated,
+        "terms": _terms(model),
+    }
+
+
+def _terms(model: SavedModel) -> str:
+    """The model card, where terms are stated. A model can be shared without it."""
+    with contextlib.suppress(FileNotFoundError, UserError):
+        return model.locate(CARD).read_bytes().decode(errors="replace")
+    run = model.record["run"]
+    return f"The model inherits the terms of its data ({run['dataset']}) and of its first weights ({run['init']})."
+
+
+def _stablehlo(function: Function, model: SavedModel) -> tuple[bytes, Function]:
+    res = model.architecture.res
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), res, res, 3), np.uint8)
     content = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(images).serialize()
+    # JAX has no field for metadata. Its FlatBuffer is read by offsets from the start, so a last line is harmless.
+    content += f"\n{json.dumps(_metadata(model))}\n".encode()
     return bytes(content), jax.export.deserialize(content).call
 
 
-def _onnx(function: Function, res: int) -> tuple[bytes, Function]:
+def _onnx(function: Function, model: SavedModel) -> tuple[bytes, Function]:
     try:
         import jax2onnx
         import onnxruntime
     except ImportError as error:
         raise UserError('ONNX export needs an extra. In the checkout, run: pip install ".[onnx]"') from error
+    res = model.architecture.res
     with grouped_conv.native_only(), jax.numpy_rank_promotion("allow"):  # The converter relies on broadcasting.
         graph = jax2onnx.to_onnx(
             function,
             [jax.ShapeDtypeStruct(("batch", res, res, 3), np.uint8)],
             model_name="faceage",
             input_names=["images"],
-            output_names=["age", "probabilities"],
+            output_names=output_names(model),
         )
+    for key, value in _metadata(model).items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda images: session.run(None, {"images": images})
