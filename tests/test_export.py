@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ABC_SWIN, CA_XTREE, predictions_of
+from support import ABC_SWIN, CA_XTREE, normal, predictions_of
 
 from faceage_jax import AgeEstimator, UserError
 from faceage_jax.ages import AgeScale
@@ -17,6 +17,10 @@ from faceage_jax.data import dataset, shards
 from faceage_jax.faces.align import Alignment, model_input
 from faceage_jax.faces.detect import Detector
 from faceage_jax.inference import export
+from faceage_jax.models.backbones.siglip import SiglipSpec
+from faceage_jax.models.heads.softmax import SoftmaxSpec
+from faceage_jax.models.model import Architecture
+from faceage_jax.models.weights import expected_shapes
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.stored import model_folder
 
@@ -48,14 +52,12 @@ def kind(request):
     return request.param
 
 
-def demo_faces(rows, res):
-    faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
-    return np.stack([model_input(faces[row], res) for row in rows])
-
-
-def on_scale(model, scale, **changes):
-    """The same weights, with other names for their bins."""
-    return dataclasses.replace(model, architecture=dataclasses.replace(model.architecture, scale=scale), **changes)
+def untrained(scale, folder):
+    """An uncalibrated model whose `folder` has no card."""
+    architecture = Architecture(SiglipSpec("nano"), SoftmaxSpec(), 32, scale)
+    arrays = {name: normal(0, *shape) / 4 for name, shape in expected_shapes(architecture).items()}
+    record, locate = {"run": {"dataset": "demo", "init": "random"}}, epath.Path(folder).joinpath
+    return model_folder.SavedModel(architecture, arrays, Alignment(), Calibration(), scale.groups, None, record, locate)
 
 
 @pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, SIGLIP])
@@ -65,7 +67,9 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]
     run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
-    age, probabilities, low, high, chances = run(demo_faces([row["dataset_row"] for row in rows], about["res"]))
+    faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
+    images = np.stack([model_input(faces[row["dataset_row"]], about["res"]) for row in rows])
+    age, probabilities, low, high, chances = run(images)
     first, last = about["ages"]
     for name, got in {"predicted_age": age, "low": low, "high": high, "p_at_least_18": chances[:, 18 - first]}.items():
         np.testing.assert_allclose(got, [float(row[name]) for row in rows], atol=0.01, err_msg=name)
@@ -76,43 +80,44 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert (about["calibrated"], about["groups"]) == (True, [])
 
 
-def test_an_uncalibrated_export_without_its_card_says_so(kind, demo_run, tmp_path):
-    model = model_folder.load(demo_run(SIGLIP))
-    scale = AgeScale(3, 2 + len(model.architecture.scale))
-    model = on_scale(model, scale, calibration=Calibration(), locate=epath.Path(tmp_path).joinpath)
-    export.export(model, kind, epath.Path(tmp_path / "model"))
+def test_an_uncalibrated_export_without_its_card_says_so(kind, tmp_path):
+    export.export(untrained(AgeScale(16, 77), tmp_path), kind, epath.Path(tmp_path / "model"))
     run, about = OPENERS[kind](tmp_path / "model")
-    _, probabilities, _, _, chances = run(demo_faces(range(3), about["res"]))
-    np.testing.assert_allclose(chances, np.cumsum(probabilities[:, ::-1], 1)[:, ::-1], atol=1e-5)
-    assert (about["calibrated"], about["ages"]) == (False, [3, scale.last])
+    _, probabilities, _, _, chances = run(export._probe_images(32))
+    np.testing.assert_allclose(chances, probabilities @ np.tri(62), atol=1e-5)
+    assert (about["calibrated"], about["ages"]) == (False, [16, 77])
     assert "inherits the terms of its data (demo)" in about["terms"]
 
 
-def test_an_export_of_age_groups_has_no_years(kind, demo_run, tmp_path):
-    model = model_folder.load(demo_run(SIGLIP))
-    groups = tuple(f"{2 * index}-{2 * index + 1}" for index in range(len(model.architecture.scale)))
-    export.export(on_scale(model, AgeScale.of_groups(groups), groups=groups), kind, epath.Path(tmp_path / "model"))
+def test_an_export_of_age_groups_has_no_years(kind, tmp_path):
+    groups = ["0-12", "13-17", "18-122"]
+    export.export(untrained(AgeScale.of_groups(tuple(groups)), tmp_path), kind, epath.Path(tmp_path / "model"))
     run, about = OPENERS[kind](tmp_path / "model")
-    index, probabilities = run(demo_faces(range(3), about["res"]))
+    index, probabilities = run(export._probe_images(32))
     np.testing.assert_array_equal(index, probabilities.argmax(-1))
-    assert (about["ages"], about["groups"]) == (None, list(groups))
+    assert (about["ages"], about["groups"]) == (None, groups)
 
 
-@pytest.mark.parametrize(("output", "error"), [(0, 0.02), (1, 0.002), (2, 0.02), (3, np.nan), (4, 0.002)])
-def test_an_export_that_disagrees_in_any_output_is_not_written(demo_run, tmp_path, monkeypatch, output, error):
+def test_an_export_that_disagrees_in_any_output_is_not_written(tmp_path, monkeypatch):
+    model, out = untrained(AgeScale(16, 77), tmp_path), epath.Path(tmp_path / "model")
+    right = []
+
     def wrong(function, model):
-        right = function(export._probe_images(model.architecture.res))
-        off = [np.asarray(part) + error * (at == output) for at, part in enumerate(right)]
+        right[:] = right or jax.device_get(jax.jit(function)(export._probe_images(32)))
+        off = [part + error * (at == output) for at, part in enumerate(right)]
         return b"model", lambda images: [part[:1] if len(images) == 1 else part[1:] for part in off]
 
     monkeypatch.setitem(export._WRITERS, "stablehlo", wrong)
-    with pytest.raises(UserError, match=f"differs from JAX by .*{error}"):
-        export.export(model_folder.load(demo_run(SIGLIP)), "stablehlo", epath.Path(tmp_path / "model"))
-    assert list(tmp_path.iterdir()) == []
+    for output, error in enumerate([0.02, 0.002, 0.02, np.nan, 0.002]):  # noqa: B007
+        with pytest.raises(UserError, match="differs from JAX"):
+            export.export(model, "stablehlo", out)
+        assert not out.exists()
+    error = 0
+    assert export.export(model, "stablehlo", out) < 1e-3
 
 
 def test_an_export_does_not_replace_the_models_card(demo_run, faceage):
-    workdir = demo_run(SIGLIP)
+    workdir = demo_run(CA_XTREE)
     status, _, err = faceage("export", f"--model={workdir}", "--format=stablehlo", f"--out={workdir}/model/README.md")
     assert (status, "a model's own file" in err) == (2, True)
 
