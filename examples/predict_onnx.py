@@ -57,5 +57,6 @@ def predict(session, yunet, path, at_least):
 if __name__ == "__main__":
     if len(sys.argv) not in (4, 5):
         sys.exit(__doc__)
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
     model, yunet, path, at_least = [*sys.argv[1:], "18"][:4]
     print(json.dumps(predict(onnxruntime.InferenceSession(model), yunet, path, int(at_least))))
