@@ -66,8 +66,7 @@ def _calibrated(model: SavedModel, estimate: Estimate) -> tuple[Any, ...]:
     scale, calibration = model.architecture.scale, model.calibration
     if scale.groups:
         return ()
-    chances = [calibration.at_least(age, estimate, scale) for age in range(scale.first, scale.last + 1)]
-    return *calibration.interval(estimate, scale), estimate.age.__array_namespace__().stack(chances, axis=1)
+    return *calibration.interval(estimate, scale), calibration.at_least_each(estimate, scale)
 
 
 def _metadata(model: SavedModel) -> dict[str, Any]:

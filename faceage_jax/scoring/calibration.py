@@ -70,13 +70,19 @@ class Calibration:
         return low.clip(scale.first, scale.last), high.clip(scale.first, scale.last)
 
     def at_least(self, age: int, estimate: Estimate, scale: AgeScale) -> Years:
-        xp = estimate.age.__array_namespace__()
         if not scale.first < age <= scale.last:
-            return xp.full_like(estimate.age, age <= scale.first)
-        if not self.calibrated:
-            return estimate.probabilities[:, age - scale.first :].sum(-1).clip(0, 1)
-        margin = _margins(distribution.spread(estimate, scale), scale)[:, age - scale.first - 1]
-        return xp.exp(-xp.logaddexp(0, -self.slope * margin - self.offset))
+            return estimate.age.__array_namespace__().full_like(estimate.age, age <= scale.first)
+        return self.at_least_each(estimate, scale)[:, age - scale.first]
+
+    def at_least_each(self, estimate: Estimate, scale: AgeScale) -> Float[Any, "faces bins"]:
+        """P(age >= t) for every t of the scale."""
+        xp = estimate.age.__array_namespace__()
+        if self.calibrated:
+            margins = _margins(distribution.spread(estimate, scale), scale)
+            chances = xp.exp(-xp.logaddexp(0, -self.slope * margins - self.offset))
+        else:
+            chances = xp.flip(xp.flip(estimate.probabilities[:, 1:], 1).cumsum(1), 1).clip(0, 1)
+        return xp.concatenate([xp.ones_like(estimate.age)[:, None], chances], axis=1)
 
 
 def _stretch(spread: Spread, ages: Years, people: People) -> float:
