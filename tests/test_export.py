@@ -15,16 +15,19 @@ from faceage_jax import AgeEstimator, UserError
 from faceage_jax.ages import AgeScale
 from faceage_jax.data import dataset, shards
 from faceage_jax.faces.align import Alignment, model_input
-from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.quality import Quality
+from faceage_jax.faces.yunet import YuNet
 from faceage_jax.inference import export
 from faceage_jax.models.backbones.siglip import SiglipSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes
 from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.familiarity import Familiarity
 from faceage_jax.stored import model_folder
 
 SIGLIP = "siglip:res=32,head=prior,epochs=2,protocol=kfold"
+ANYTHING = Familiarity(poor=Quality(0, 0))
 EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
 
 
@@ -135,7 +138,7 @@ def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path)
     # Importing any of these would fail.
     alone = "import runpy, sys; sys.modules.update(jax=None, faceage_jax=None, PIL=None); del sys.argv[0]; "
     command = [sys.executable, "-c", alone + "runpy.run_path(sys.argv[0], run_name='__main__')", EXAMPLE]
-    estimator, yunet = AgeEstimator(model), Detector()._path
+    estimator, yunet = AgeEstimator(dataclasses.replace(model, familiarity=ANYTHING)), YuNet()._path
     for name, photo in photos.items():
         cv2.imwrite(tmp_path / name, photo)
         output = subprocess.check_output([*command, tmp_path / "age.onnx", yunet, tmp_path / name, "30"])

@@ -51,7 +51,7 @@ def clip(people):
     return [scene((people[0], 2 * at), *[(people[1], 420 - 3 * at)] * (at >= FPS)) for at in range(3 * FPS)]
 
 
-def test_two_people_give_two_tracks_and_a_drawn_copy(demo_run, estimator, people, clip, faceage, tmp_path):
+def test_two_people_give_two_tracks_and_a_drawn_copy(demo_run, estimator, clip, faceage, tmp_path):
     path = write_video(tmp_path / "clip.MP4", clip)
     command = "predict", f"--model={demo_run(ABC_SWIN)}", path, "--at_least=18"
     status, out, _ = faceage(*command, "--format=jsonl", f"--draw={tmp_path}/drawn")
@@ -60,9 +60,11 @@ def test_two_people_give_two_tracks_and_a_drawn_copy(demo_run, estimator, people
         (0, 2.8, 5),
         (1, 2.8, 5),
     ]
-    for track, (still,) in zip(tracks, (estimator.predict(scene((person, 50))) for person in people), strict=True):
-        assert track["age"] == pytest.approx(still.age, abs=3)  # A model of drawings is unsteady on photos.
-        assert track["high"] - track["low"] > 0.7 * (still.high - still.low)  # Five frames are not five people.
+    stills = [estimator.predict(frame.pixels()) for frame in list(video.frames_of(path))[::2]]
+    for track, on_the_right in zip(tracks, (False, True), strict=True):
+        own = [face for faces in stills for face in faces if (face.box[0] > 320) == on_the_right]
+        assert min(face.age for face in own) <= track["age"] <= max(face.age for face in own)
+        assert track["high"] - track["low"] >= min(face.high - face.low for face in own)  # Five frames are one person.
     drawn = list(video.frames_of(tmp_path / "drawn/clip.mp4"))
     assert status == 0 and [frame.second for frame in drawn] == pytest.approx(np.arange(len(clip)) / FPS)
     yellow = [(np.abs(frame.pixels().astype(int) - (255, 210, 0)).max(-1) < 40)[:, 320:].sum() for frame in drawn]

@@ -23,7 +23,8 @@ SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 _MIN_SCORE = 0.55  # Low, since a doubtful face gets a second look.
 LIKELY = 0.75
 # The photo's long side in each pass. The first is cheap, and finds the face in a portrait.
-PASS_SIDES = (192, 640, 2400)
+PASS_SIDES = (192, 640, 1600, 4800)
+_CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and costliest pass would only find passers-by.
 _MARGIN = 32  # YuNet misses a face that touches the frame.
 _SHARP_SIDE = 48  # A face smaller than this in a pass gets better landmarks from the next.
 _TILE, _TILE_OVERLAP = 1600, 192  # Tiles bound the memory; the overlap exceeds any face left to find.
@@ -96,7 +97,8 @@ class YuNet:
                 if not any(face.overlaps(known) for known in rivals):
                     unsettled = [known for known in unsettled if not face.overlaps(known)]
                     (unsettled if face.rough or face.score < LIKELY else settled).append(face)
-            if side >= max(long_side, PASS_SIDES[1]) or (stop_early and settled):
+            close_up = side == PASS_SIDES[-2] and any(face.size > _CLOSE_UP * long_side for face in settled)
+            if side >= max(long_side, PASS_SIDES[1]) or close_up or (stop_early and settled):
                 break
         return settled + unsettled
 
