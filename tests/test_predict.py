@@ -158,7 +158,8 @@ def test_paths_lead_to_the_leaves_that_make_the_estimate(cropped, monkeypatch):
 def test_prediction_imports_no_training_code(cropped):
     code = (
         "import sys; from faceage_jax import cli; assert cli.run(sys.argv[1:]) == 0; "
-        "assert not {'tensorflow_datasets', 'grain', 'orbax.checkpoint', 'torch'} & set(sys.modules)"
+        "assert not {'tensorflow_datasets', 'grain', 'orbax.checkpoint', 'torch'} & set(sys.modules); "
+        "import os; assert os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] == 'false'"
     )
     command = [sys.executable, "-c", code, "predict", f"--model={cropped}/run", cropped / "img/0.jpg"]
     assert subprocess.run(command).returncode == 0

@@ -49,6 +49,7 @@ class AgeEstimator:
     def load(cls, model: str | os.PathLike[str] = "builtin", *, detector: str | os.PathLike[str] | None = None) -> Self:
         """`model` is `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo id."""
         forks.refuse_after_fork()
+        xla.take_memory_as_needed()
         return cls(model_folder.load(model), detector)
 
     def predict(
