@@ -31,7 +31,7 @@ from faceage_jax.faces.quality import Quality
 from faceage_jax.hub import Published
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration, Evidence
-from faceage_jax.scoring.familiarity import UNLIKE_SHARE, Embeddings, Familiarity
+from faceage_jax.scoring.familiarity import TAIL, Familiarity, Looks
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.training import loop
@@ -92,13 +92,14 @@ def validation_part(dataset: Dataset) -> Split:
     )
 
 
-def calibrated(model: SavedModel, sets: list[Dataset], with_cloud: bool) -> SavedModel:
+def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> SavedModel:
     """On both sets together, and with intervals as wide as the harder one needs."""
     evidence, familiar = [], []
     for dataset in sets:
         rows = validation_part(dataset)["val"]
         estimate, embeddings = score_model.examine(model, dataset, rows)
-        familiar.append((familiar_faces.record(dataset, rows, embeddings, np.arange(len(dataset.rows))), embeddings))
+        record = familiar_faces.record(dataset, rows, embeddings, np.arange(len(dataset.rows)))
+        familiar.append((record, familiar_faces.looks(dataset, rows, embeddings)))
         print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")
         evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
 
@@ -108,17 +109,18 @@ def calibrated(model: SavedModel, sets: list[Dataset], with_cloud: bool) -> Save
     together = fit(*(np.concatenate(parts) for parts in zip(*evidence, strict=True)))
     widest = max(fit(*own).stretch for own in evidence)
     calibration = dataclasses.replace(together, stretch=widest)
-    return dataclasses.replace(model, calibration=calibration, familiarity=familiar_with_all(familiar, with_cloud))
+    return dataclasses.replace(model, calibration=calibration, familiarity=familiar_with_all(familiar, with_clouds))
 
 
-def familiar_with_all(sets: list[tuple[Familiarity, Embeddings]], with_cloud: bool) -> Familiarity:
-    """The cloud is of the first set alone, and reaches far enough for each. The others give only limits."""
+def familiar_with_all(sets: list[tuple[Familiarity, Looks]], with_clouds: bool) -> Familiarity:
+    """The clouds are of the first set alone, and reach far enough for each. The others give only limits."""
     (first, _), *others = sets
     usual, poor = (Quality(*np.min([getattr(own, name) for own, _ in sets], 0).tolist()) for name in ("usual", "poor"))
-    if not (with_cloud and first.cloud):
-        return Familiarity(usual, poor)
-    reaches = [float(np.quantile(first.cloud.distances(embeddings), 1 - UNLIKE_SHARE)) for _, embeddings in others]
-    return Familiarity(usual, poor, first.cloud, max(first.reach, *reaches))
+    clouds = []
+    for kind, cloud in enumerate(first.clouds if with_clouds else ()):
+        reaches = [np.quantile(cloud.distances(looks[kind]), [1 - TAIL]) for _, looks in others]
+        clouds.append(cloud._replace(reach=np.max([cloud.reach, *reaches], axis=0)))
+    return Familiarity(usual, poor, tuple(clouds))
 
 
 def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[Dataset], run: dict[str, Any]) -> None:

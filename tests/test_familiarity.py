@@ -5,7 +5,7 @@ from support import normal
 
 from faceage_jax.faces.quality import Quality
 from faceage_jax.scoring import familiarity
-from faceage_jax.scoring.familiarity import Cloud, Familiarity
+from faceage_jax.scoring.familiarity import Cloud, Familiarity, Looks
 
 MIXING = normal(0, 4, 60)
 SHARP = Quality(0.45, 230)
@@ -13,6 +13,10 @@ SHARP = Quality(0.45, 230)
 
 def faces(seed, count):
     return normal(seed, count, 4) @ MIXING + 0.5 * normal(seed + 1000, count, 60)
+
+
+def looks(seed, count):
+    return Looks(faces(seed, count), faces(seed + 500, count))
 
 
 def test_distances_are_those_of_the_gaussian_that_the_cloud_stands_for():
@@ -28,14 +32,16 @@ def test_distances_are_those_of_the_gaussian_that_the_cloud_stands_for():
 
 @pytest.mark.parametrize("count", [20, 60, 400])
 def test_few_like_faces_and_most_others_are_unlike(count):
-    fits = [Familiarity.fit(faces(seed, count), [SHARP] * count, np.arange(count) // 2) for seed in range(10)]
-    assert np.mean([fit.unlike(faces(99, 300)) for fit in fits]) < 0.07
-    assert np.mean([fit.unlike(faces(99, 300) + normal(5, 1, 60)) for fit in fits]) > 0.7
+    fits = [Familiarity.fit(looks(seed, count), [SHARP] * count, np.arange(count) // 2) for seed in range(10)]
+    assert np.mean([fit.unlike(looks(99, 300)) for fit in fits]) < 0.08
+    for kind in Looks._fields:
+        others = looks(99, 300)._replace(**{kind: faces(7, 300) + normal(5, 1, 60)})
+        assert np.mean([fit.unlike(others) for fit in fits]) > 0.7
 
 
 def test_a_face_is_poor_only_beside_the_calibrations_own():
     small = Quality(0.2, 230)
-    sharp, coarse = (Familiarity.fit(faces(1, 50), [quality] * 50, np.arange(50)) for quality in (SHARP, small))
+    sharp, coarse = (Familiarity.fit(looks(1, 50), [quality] * 50, np.arange(50)) for quality in (SHARP, small))
     assert (
         sharp.widening(SHARP)
         == coarse.widening(small)

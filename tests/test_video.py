@@ -106,7 +106,9 @@ def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
     class OneFace:
         def every_face(self, photo, at_a_glance):
             crop = np.indices((112, 112, 3)).sum(0).astype(np.uint8)
-            return [Sighting((0, 0, 99, 99), crop, Quality(random.random(), 200), random.choice([None, "too dark"]))]
+            return [
+                Sighting((0, 0, 99, 99), crop, Quality(random.random(), 200), None, random.choice([None, "too dark"]))
+            ]
 
     random = np.random.default_rng(0)
     tracemalloc.start()

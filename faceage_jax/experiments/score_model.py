@@ -13,6 +13,7 @@ from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.errors import UserError
+from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import host_pipeline
 from faceage_jax.inference.batched import examine_rows
@@ -45,7 +46,8 @@ def score(
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
     estimate, embeddings = examine(model, dataset, split["test"])
     predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, 0)
-    unlike = familiarity.note(int(model.familiarity.unlike(embeddings).sum()), len(embeddings))
+    flags = model.familiarity.unlike(familiar_faces.looks(dataset, split["test"], embeddings))
+    unlike = familiarity.note(int(flags.sum()), len(flags))
     run = model.record["run"] | {
         "dataset": dataset.name,
         "synthetic": dataset.description.synthetic,

@@ -1,9 +1,10 @@
-"""How much of a face there is to see."""
+"""How much of a face there is to see, and how its picture looks at a distance."""
 
 from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
+from jaxtyping import Float
 
 from faceage_jax.faces.align import resize
 from faceage_jax.faces.decode import Rgb
@@ -29,6 +30,11 @@ class Quality(NamedTuple):
         detail = np.linalg.norm(blurs[0] - blurs[1]) / (np.linalg.norm(blurs[2] - blurs[3]) + 1)
         light = np.percentile(small[_MIDDLE].max(-1), 98)
         return cls(float(min(detail, np.interp(size, _SIZES, _MOST_DETAIL))), float(light))
+
+
+def thumbnail(face: Rgb) -> Float[np.ndarray, " 192"]:
+    """Framing, background, light and colour. A model's features can be blind to a change in them that misleads it."""
+    return resize(face, 8).ravel().astype(np.float32)
 
 
 def why_unfit(quality: Quality, size: float, human: bool) -> str | None:

@@ -9,7 +9,7 @@ from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, Landmarks, model_input
 from faceage_jax.faces.decode import Decoded, Rgb, UnreadablePhoto
 from faceage_jax.faces.detect import Detector
-from faceage_jax.faces.quality import Quality, why_unfit
+from faceage_jax.faces.quality import Quality, thumbnail, why_unfit
 from faceage_jax.faces.yunet import Detection
 
 Box = tuple[int, int, int, int]  # x, y, width, height, in the upright photo's pixels.
@@ -22,6 +22,7 @@ class Sighting:
     box: Box
     crop: Rgb
     quality: Quality
+    thumbnail: np.ndarray
     unfit: str | None = None  # Why it should get no age.
     found: bool | None = None  # None where no detector looked.
     score: float | None = None
@@ -64,17 +65,17 @@ class Sighter:
         return self._undetected(box, photo.pixels, guess)
 
     def _detected(self, photo: Decoded, face: Detection) -> Sighting:
-        crop, quality = self._cut(photo.pixels, face.landmarks, face.size)
+        crop, quality, small = self._cut(photo.pixels, face.landmarks, face.size)
         unfit, landmarks = why_unfit(quality, face.size, face.human), face.landmarks * photo.reduction
-        return Sighting(_clipped(face.box, photo), crop, quality, unfit, face.human, face.score, landmarks)
+        return Sighting(_clipped(face.box, photo), crop, quality, small, unfit, face.human, face.score, landmarks)
 
     def _undetected(self, box: Box, pixels: Rgb, landmarks: Landmarks | None) -> Sighting:
         return Sighting(box, *self._cut(pixels, landmarks, np.inf), found=False if self._detector else None)
 
-    def _cut(self, pixels: Rgb, landmarks: Landmarks | None, size: float) -> tuple[Rgb, Quality]:
+    def _cut(self, pixels: Rgb, landmarks: Landmarks | None, size: float) -> tuple[Rgb, Quality, np.ndarray]:
         face, stored = self._alignment.cut(pixels, landmarks), Alignment(self._alignment.method)
-        quality = Quality.of(face if stored == self._alignment else stored.cut(pixels, landmarks), size)
-        return model_input(face, self._res), quality
+        as_stored = face if stored == self._alignment else stored.cut(pixels, landmarks)
+        return model_input(face, self._res), Quality.of(as_stored, size), thumbnail(as_stored)
 
 
 def _clipped(box: tuple[float, float, float, float], photo: Decoded) -> Box:

@@ -13,7 +13,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.faces.sightings import Sighting
 from faceage_jax.inference.answers import NO_FACE, POOR, UNLIKE
 from faceage_jax.models.model import Examined
-from faceage_jax.scoring.familiarity import WIDEST
+from faceage_jax.scoring.familiarity import WIDEST, Looks
 from faceage_jax.stored.model_folder import SavedModel
 
 AtLeast = int | Iterable[int] | None
@@ -45,7 +45,7 @@ def age_fields(model: SavedModel, sightings: list[Sighting], examined: Examined,
     doubts = {
         NO_FACE: [seen.found is False for seen in sightings],
         POOR: np.greater(widenings, 1),
-        UNLIKE: model.familiarity.unlike(examined.embedding),
+        UNLIKE: model.familiarity.unlike(Looks(examined.embedding, np.array([seen.thumbnail for seen in sightings]))),
     }
     fields = {
         "probabilities": probabilities[0],

@@ -4,15 +4,15 @@ import dataclasses
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from faceage_jax.faces.quality import Quality
 from faceage_jax.scoring.uncertainty import People
 
-Embeddings = Float[np.ndarray, "faces width"]
+Points = Float[np.ndarray, "faces width"]
 
 UNLIKE_SHARE = 0.05  # Of faces that are just like the calibration's, so many are taken for unlike.
-MOST_PHOTOS = 1000  # More would add nothing.
+TAIL = UNLIKE_SHARE / 2  # For each of the two clouds.
 WIDEST = 3.0
 _POOR_SHARE = 0.02
 _LEAST_PHOTOS, _DIRECTIONS, _PARTS = 20, 8, 5
@@ -25,21 +25,34 @@ class Cloud(NamedTuple):
     deviation: Float[np.ndarray, " width"]
     axes: Float[np.ndarray, "axes width"]
     variances: Float[np.ndarray, " axes+1"]  # Along each axis, then across them.
+    reach: Float[np.ndarray, " 1"]  # The distance beyond which a point is unlike.
 
     @classmethod
-    def fit(cls, embeddings: Embeddings) -> Self:
-        mean, deviation = embeddings.mean(0), embeddings.std(0)
+    def around(cls, points: Points, parts: Int[np.ndarray, " faces"]) -> Self:
+        """Its reach comes from each part's distances to a cloud of the others."""
+        held = [parts == part for part in np.unique(parts)]
+        distances = np.concatenate([cls.fit(points[~own]).distances(points[own]) for own in held])
+        return cls.fit(points)._replace(reach=np.quantile(distances, [1 - TAIL], method="higher"))
+
+    @classmethod
+    def fit(cls, points: Points) -> Self:
+        mean, deviation = points.mean(0), points.std(0)
         deviation = deviation + 0.1 * deviation.mean() + 1e-9  # A unit that is nearly dead must not decide alone.
-        standard, count = (embeddings - mean) / deviation, min(_DIRECTIONS, len(embeddings) // 4, len(mean) // 2)
+        standard, count = (points - mean) / deviation, min(_DIRECTIONS, len(points) // 4, len(mean) // 2)
         squares, mixes = np.linalg.eigh(standard @ standard.T)
         squares, axes = squares[::-1].clip(1e-6), mixes.T[::-1][:count] @ standard
-        variances = np.append(squares[:count], squares[count:].sum() / (len(mean) - count)) / len(embeddings)
-        return cls(mean, deviation, axes / np.sqrt(squares[:count, None]), variances)
+        variances = np.append(squares[:count], squares[count:].sum() / (len(mean) - count)) / len(points)
+        return cls(mean, deviation, axes / np.sqrt(squares[:count, None]), variances, np.array([np.inf]))
 
-    def distances(self, embeddings: Embeddings) -> Float[np.ndarray, " faces"]:
-        standard = (embeddings - self.mean) / self.deviation
+    def distances(self, points: Points) -> Float[np.ndarray, " faces"]:
+        standard = (points - self.mean) / self.deviation
         along = np.square(standard @ self.axes.T)
         return np.sqrt((np.c_[along, np.square(standard).sum(1) - along.sum(1)] / self.variances).sum(1))
+
+
+class Looks(NamedTuple):
+    embeddings: Points
+    thumbnails: Points
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,23 +61,19 @@ class Familiarity:
 
     usual: Quality = Quality(0.43, 235)  # noqa: RUF009
     poor: Quality = Quality(0.23, 100)  # noqa: RUF009
-    cloud: Cloud | None = None
-    reach: float = 0.0  # The distance from the cloud beyond which a face is unlike.
+    clouds: tuple[Cloud, ...] = ()  # One for each of `Looks`.
 
     @classmethod
-    def fit(cls, embeddings: Embeddings, qualities: list[Quality], people: People) -> Self:
-        """Each face's distance is from a cloud of other people's."""
+    def fit(cls, looks: Looks, qualities: list[Quality], people: People) -> Self:
         distinct, numbers = np.unique(people, return_inverse=True)
         if len(people) < _LEAST_PHOTOS or len(distinct) < _PARTS:
             return cls()
-        held = [numbers % _PARTS == part for part in range(_PARTS)]
-        distances = np.concatenate([Cloud.fit(embeddings[~own]).distances(embeddings[own]) for own in held])
         usual, poor = (Quality(*np.quantile(qualities, at, 0, method="lower").tolist()) for at in (0.5, _POOR_SHARE))
-        reach = np.quantile(distances, 1 - UNLIKE_SHARE, method="higher")
-        return cls(usual, poor, Cloud.fit(embeddings), float(reach))
+        return cls(usual, poor, tuple(Cloud.around(points, numbers % _PARTS) for points in looks))
 
-    def unlike(self, embeddings: Embeddings) -> Bool[np.ndarray, " faces"]:
-        return self.cloud.distances(embeddings) > self.reach if self.cloud else np.zeros(len(embeddings), bool)
+    def unlike(self, looks: Looks) -> Bool[np.ndarray, " faces"]:
+        beyond = [cloud.distances(points) > cloud.reach for cloud, points in zip(self.clouds, looks, strict=False)]
+        return np.any([np.zeros(len(looks.embeddings), bool), *beyond], axis=0)
 
     def widening(self, quality: Quality) -> float:
         """For the interval of a face with less detail or light than nearly all had. It is a rule of thumb."""

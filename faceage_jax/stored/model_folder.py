@@ -21,9 +21,9 @@ from faceage_jax.faces.quality import Quality
 from faceage_jax.models import precision, pretrained
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names
+from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names, part_of
 from faceage_jax.scoring.calibration import Calibration
-from faceage_jax.scoring.familiarity import Cloud, Familiarity
+from faceage_jax.scoring.familiarity import Cloud, Familiarity, Looks
 from faceage_jax.stored import migrations
 from faceage_jax.stored.card import model_card
 
@@ -121,18 +121,21 @@ def load(model: str | os.PathLike[str]) -> SavedModel:
 
 def _save_familiarity(folder: epath.Path, familiarity: Familiarity) -> dict[str, Any]:
     record: dict[str, Any] = {"usual": familiarity.usual._asdict(), "poor": familiarity.poor._asdict()}
-    if cloud := familiarity.cloud:
-        content = safetensors.numpy.save(
-            {name: np.array(part, "float32", order="C") for name, part in cloud._asdict().items()}
-        )
-        files.write_atomically(folder / FAMILIAR, content)
-        record |= {"reach": familiarity.reach, "sha256": hashlib.sha256(content).hexdigest()}
+    arrays = {
+        f"{kind}.{name}": np.array(part, "float32", order="C")
+        for kind, cloud in zip(Looks._fields, familiarity.clouds, strict=False)
+        for name, part in cloud._asdict().items()
+    }
+    if arrays:
+        files.write_atomically(folder / FAMILIAR, content := safetensors.numpy.save(arrays))
+        record["sha256"] = hashlib.sha256(content).hexdigest()
     return record
 
 
 def _load_familiarity(locate: Callable[[str], epath.Path], record: dict[str, Any]) -> Familiarity:
-    cloud = Cloud(**_checked_arrays(locate(FAMILIAR), record["sha256"])) if "sha256" in record else None
-    return Familiarity(Quality(**record["usual"]), Quality(**record["poor"]), cloud, record.get("reach", 0.0))
+    arrays = _checked_arrays(locate(FAMILIAR), record["sha256"]) if "sha256" in record else {}
+    clouds = tuple(Cloud(**part_of(arrays, kind)) for kind in Looks._fields if arrays)
+    return Familiarity(Quality(**record["usual"]), Quality(**record["poor"]), clouds)
 
 
 def _checked_arrays(path: epath.Path, sha256: str) -> Arrays:
