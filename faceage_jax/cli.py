@@ -10,8 +10,9 @@ import traceback
 from collections.abc import Sequence
 
 from faceage_jax import allocator, user_code
-from faceage_jax.commands import flags
-from faceage_jax.errors import UserError
+from faceage_jax.commands import ctrl_c, flags
+from faceage_jax.errors import Unavailable, UserError
+from faceage_jax.library_call import library_call
 
 _EXIT_PATIENCE_SECONDS = 20
 
@@ -23,43 +24,49 @@ def run(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
     try:
-        if getattr(args, "parts", None):
-            user_code.run_file(args.parts)
-        return importlib.import_module(f"faceage_jax.commands.{args.command}").run(args)
+        with library_call():
+            if getattr(args, "parts", None):
+                user_code.run_file(args.parts)
+            command = importlib.import_module(f"faceage_jax.commands.{args.command}")
+            with ctrl_c.tidily():
+                return command.run(args)
     except UserError as error:
-        print(f"faceage: {error}", file=sys.stderr)
+        if not ctrl_c.pressed.is_set():
+            print(f"faceage: {error}", file=sys.stderr)
         return error.exit_status
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
-        print(f"faceage: {UserError.of_storage(error)}", file=sys.stderr)
-        return UserError.exit_status
     except KeyboardInterrupt:
-        print("faceage: interrupted.", file=sys.stderr)
-        return 130
+        return ctrl_c.STATUS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     allocator.keep_freed_memory()
-    sys.unraisablehook = _unless_loop_closed
+    sys.unraisablehook = _unless_expected
+    ctrl_c.listen()
     try:
         status = run(sys.argv[1:] if argv is None else argv)
     except Exception:
-        traceback.print_exc()
+        if not ctrl_c.pressed.is_set():  # A library may turn the interrupt into an error of its own.
+            traceback.print_exc()
         status = 1
+    if ctrl_c.pressed.is_set():
+        ctrl_c.leave()
     if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         # An orderly exit waits for the other hosts, which may not know of this failure.
         sys.stderr.flush()
-        watchdog = threading.Timer(0 if status in (1, 130) else _EXIT_PATIENCE_SECONDS, os._exit, [status])
+        if status in (1, ctrl_c.STATUS, Unavailable.exit_status):
+            os._exit(status)
+        watchdog = threading.Timer(_EXIT_PATIENCE_SECONDS, os._exit, [status])
         watchdog.daemon = True
         watchdog.start()
     sys.exit(status)
 
 
-def _unless_loop_closed(unraisable: "sys.UnraisableHookArgs") -> None:
+def _unless_expected(unraisable: "sys.UnraisableHookArgs") -> None:
     """When Orbax gives up on a checkpoint, each transfer still in flight would print a traceback."""
-    if str(unraisable.exc_value) != "Event loop is closed":
+    if str(unraisable.exc_value) != "Event loop is closed" and not ctrl_c.pressed.is_set():
         sys.__unraisablehook__(unraisable)
 
 

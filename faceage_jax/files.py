@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 from etils import epath
 
+from faceage_jax import buckets
 from faceage_jax.errors import UserError
 
 
@@ -18,13 +19,29 @@ def is_bucket(path: epath.Path) -> bool:
 
 
 def write_atomically(path: epath.Path, content: bytes | str) -> None:
+    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if is_bucket(path):
+        buckets.path(path).write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        partial.write_bytes(content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def filling(folder: epath.Path) -> Iterator[epath.Path]:
+    """For a library that needs a disk: the new `folder` itself or, for a bucket, a local one that is then uploaded."""
+    if not is_bucket(folder):
+        folder.mkdir(parents=True)
+        yield folder
+        return
+    with buckets.staging() as local:
+        yield local
+        buckets.copy_folder(local, folder)
 
 
 def write_json(path: epath.Path, value: Any) -> None:

@@ -3,12 +3,15 @@
 import contextlib
 import hashlib
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
-from faceage_jax.errors import UserError
+from faceage_jax import errors
+from faceage_jax.errors import Unavailable, UserError
 
 WEIGHTS = "model.safetensors"
+_PAUSES = (1, 4)  # Seconds before asking again for a file that the Hub has found and then failed to send.
 
 
 class Published(NamedTuple):
@@ -20,15 +23,46 @@ class Published(NamedTuple):
 
 
 def download(repo: str, filename: str, *, remedy: str, revision: str | None = None) -> Path:
-    # Imported here: most commands never go near the Hub.
-    import huggingface_hub
-
     try:
-        return Path(huggingface_hub.hf_hub_download(repo, filename, revision=revision))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Could not get {filename} from the Hugging Face repo {repo} ({type(error).__name__}). {remedy}"
-        ) from error
+        return _fetch(repo, filename, revision)
+    except Exception as error:  # The client passes on whatever its HTTP and Xet libraries raise.
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        reason = f"HTTP {status}" if (status := _status(cause)) else getattr(cause, "strerror", None)
+        failure = f"Could not get {filename} from the Hugging Face repo {repo} ({reason or type(cause).__name__})."
+        if _may_pass(cause):
+            raise Unavailable(
+                f"{failure} That may pass: run the same command again. If it does not: {remedy}"
+            ) from error
+        raise UserError(f"{failure} {remedy}") from error
+
+
+def _fetch(repo: str, filename: str, revision: str | None) -> Path:
+    # Imported here: most commands never go near the Hub.
+    from huggingface_hub import hf_hub_download
+
+    pauses = list(_PAUSES)
+    while True:
+        try:
+            with errors.unlogged("huggingface_hub"):  # It tries again after most failures, with a warning for each.
+                return Path(hf_hub_download(repo, filename, revision=revision))
+        except OSError as error:
+            if _status(error) < 500 or not pauses:
+                raise
+        time.sleep(pauses.pop(0))
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _may_pass(error: BaseException) -> bool:
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if status := _status(error):
+        return errors.reply_may_pass(status)
+    if isinstance(error, OfflineModeIsEnabled | ValueError):
+        return False
+    return errors.may_pass(error) if isinstance(error, OSError) else True
 
 
 def checked_weights(published: Published) -> Path:

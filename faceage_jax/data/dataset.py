@@ -2,11 +2,12 @@
 
 <data_dir>/<name>/dataset.json     names the current shards; written last, so never half a data set
 <data_dir>/<name>/shards-<id>/     index.json, and the faces as a TFDS data set
+
+Shards in a bucket are read from a copy in the local cache.
 """
 
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import json
 import logging
@@ -22,7 +23,7 @@ import msgspec
 import numpy as np
 from etils import epath
 
-from faceage_jax import files
+from faceage_jax import buckets, files, parallel
 from faceage_jax.ages import AgeScale, Ranges, group_ranges
 from faceage_jax.data.subjects import subject_key
 from faceage_jax.errors import UserError
@@ -90,6 +91,8 @@ class Hold:
     """While this object lives, `prepare` leaves these shards in place. Any number of readers can have one."""
 
     def __init__(self, shards: epath.Path) -> None:
+        import fcntl  # Windows has none, and prediction imports this module.
+
         if not files.is_bucket(shards):
             with contextlib.suppress(OSError):  # Reading reports a missing index, and needs no locks to work.
                 index = os.open(shards / _INDEX, os.O_RDONLY)
@@ -102,7 +105,7 @@ class Dataset:
     name: str
     description: Description
     rows: Sequence[Row]  # Row i labels face i of the shards.
-    shards: epath.Path
+    shards: epath.Path  # On a disk.
     fingerprint: str  # Of photos, labels and alignment; not of names or paths.
     hold: Hold | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -115,7 +118,7 @@ class Dataset:
 
 
 def data_root(named: str | os.PathLike[str] | None = None) -> epath.Path:
-    return epath.Path(os.path.expanduser(named or os.environ.get("FACEAGE_DATA_DIR") or "~/faceage_data"))
+    return buckets.path(named or os.environ.get("FACEAGE_DATA_DIR") or "~/faceage_data")
 
 
 def folder_of(name: str, root: epath.Path) -> epath.Path:
@@ -136,15 +139,38 @@ def open_dataset(name: str, root: epath.Path) -> Dataset:
             "Run `faceage prepare` first, or point --data_dir or FACEAGE_DATA_DIR at the right folder."
         )
     manifest, rows, hold = _load(folder)
-    return Dataset(name, manifest["description"], rows, folder / manifest["shards"], manifest["fingerprint"], hold)
+    shards, hold = _cached(folder, manifest) if files.is_bucket(folder) else (folder / manifest["shards"], hold)
+    return Dataset(name, manifest["description"], rows, shards, manifest["fingerprint"], hold)
+
+
+def _cached(folder: epath.Path, manifest: Manifest) -> tuple[epath.Path, Hold]:
+    """A copy of a bucket's shards on this host. Only files that it lacks, or that have changed in it, are fetched."""
+    home, shards = buckets.cache() / f"{folder.name}-{files.fingerprint(str(folder))}", manifest["shards"]
+
+    def is_sound(name: str) -> bool:
+        with contextlib.suppress(Damaged):
+            _read_checked(home, manifest, name)
+            return True
+        return False
+
+    def fetch(name: str) -> None:
+        files.write_atomically(home / shards / name, _read_checked(folder, manifest, name))
+
+    names = manifest["checksums"] or buckets.files_in(folder / shards)  # Version 1 has no checksums.
+    with files.locked(home / ".lock"):
+        if wanted := [name for name in names if buckets.is_inside(name) and not is_sound(name)]:
+            log.info("Copying %s to %s", folder, home)
+            list(parallel.map_in_threads(fetch, wanted))
+        remove_unused_shards(home, shards)
+        return home / shards, Hold(home / shards)
 
 
 def read_manifest(folder: epath.Path) -> Mapping[str, Any] | None:
     """The manifest, if `folder` has a data set and none of its files is damaged."""
     try:
         manifest, _, _hold = _load(folder)
-        for name in manifest["checksums"]:
-            _read_checked(folder, manifest, name)
+        for _ in parallel.map_in_threads(functools.partial(_read_checked, folder, manifest), manifest["checksums"]):
+            pass
     except Damaged:
         return None
     return manifest
@@ -221,22 +247,24 @@ def publish(
         raise UserError(f"{path} is not a file of faceage-jax. Remove it, or choose another --name or --data_dir.")
     shards = folder / f"shards-{os.urandom(8).hex()}"
     try:
-        shards.mkdir(parents=True)
-        rows, summary = write(shards)
-        with (shards / _INDEX).open("w") as index:
-            json.dump(rows, index, default=msgspec.to_builtins)
+        with files.filling(shards) as local:
+            rows, summary = write(local)
+            with (local / _INDEX).open("w") as index:
+                json.dump(rows, index, default=msgspec.to_builtins)
+            checksums = {name: zlib.crc32((local / name).read_bytes()) for name in buckets.files_in(local)}
         manifest = Manifest(
             description=description,
             fingerprint=_inherited(folder, _fingerprint(description, rows)),
             source_fingerprint=source_fingerprint,
             shards=shards.name,
             summary=summary,
-            checksums=dict(_checksums(shards)),
+            checksums=checksums,
         )
         files.write_json(path, {"format_version": FORMAT_VERSION, **msgspec.to_builtins(manifest)})
     except BaseException:
-        if shards.exists() and not (path.exists() and shards.name.encode() in path.read_bytes()):
-            shards.rmtree()
+        with contextlib.suppress(OSError):  # The first failure is the one to report.
+            if shards.exists() and not (path.exists() and shards.name.encode() in path.read_bytes()):
+                shards.rmtree()
         raise
     remove_unused_shards(folder, shards.name)
     return manifest
@@ -244,6 +272,8 @@ def publish(
 
 def remove_unused_shards(folder: epath.Path, current: str) -> None:
     """The caller holds the folder's lock."""
+    import fcntl
+
     for old in folder.glob("shards-*"):
         if old.name == current or not re.match(_SHARDS, old.name):
             continue
@@ -256,15 +286,7 @@ def remove_unused_shards(folder: epath.Path, current: str) -> None:
                 os.unlink(old / _INDEX)
             old.rmtree()
         except OSError:
-            log.info("A run may still read %s, so it stays until a later `prepare`.", old)
-
-
-def _checksums(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, int]]:
-    for path in sorted(folder.iterdir()):
-        if path.is_dir():
-            yield from _checksums(path, f"{prefix}{path.name}/")
-        else:
-            yield prefix + path.name, zlib.crc32(path.read_bytes())
+            log.info("A run may still read %s, so it stays for now.", old)
 
 
 def _inherited(folder: epath.Path, fingerprint: str) -> str:

@@ -8,12 +8,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import array_record  # noqa: F401  TFDS would miss it only after every face is aligned.
 import cv2
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
 
+from faceage_jax import errors
 from faceage_jax.data.dataset import Damaged, Hold
+from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.faces.decode import Rgb
 
 FACES_PER_SHARD = 1024  # TFDS holds a whole shard in memory while it writes it.
@@ -75,7 +78,7 @@ class FaceSource:
         try:
             jpeg = self._records[int(index)]["jpeg"]
         except (RuntimeError, OSError, IndexError) as error:
-            raise Damaged(self._folder, error) from error
+            raise _damaged(self._folder, error) from error
         face = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB)
         assert face is not None  # ArrayRecord has checked the record's hash.
         return face
@@ -88,4 +91,10 @@ def _open(folder: epath.Path) -> Any:
         builder = tfds.builder_from_directory(folder / AlignedFaces.name / str(AlignedFaces.VERSION))
         return builder.as_data_source("faces")
     except Exception as error:  # TFDS passes on whatever its JSON and protobuf parsers raise.
-        raise Damaged(folder, error) from error
+        raise _damaged(folder, error) from error
+
+
+def _damaged(folder: epath.Path, error: Exception) -> UserError:
+    if errors.may_pass(error):
+        return Unavailable(f"{folder} could not be read ({errors.first_line(error)}). Run the same command again.")
+    return Damaged(folder, error)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from faceage_jax import files
+from faceage_jax import buckets, files
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.identity import differences
@@ -93,14 +93,14 @@ def _claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], d
 
 
 def resolved(named: str | os.PathLike[str]) -> epath.Path:
-    path = epath.Path(named)
-    return path if files.is_bucket(path) else path.expanduser().resolve()  # Orbax wants it absolute.
+    path = buckets.path(named)
+    return path if files.is_bucket(path) else path.resolve()  # Orbax wants it absolute.
 
 
 def _check_shared(workdir: epath.Path) -> None:
     probe = workdir / f".probe-{hosts.gather(uuid.uuid4().hex)[0]}"
     hosts.on_lead(lambda: files.write_atomically(probe, ""))
-    blind = [str(host) for host, sees in enumerate(hosts.gather(probe.exists())) if not sees]
+    blind = [str(host) for host, sees in enumerate(hosts.gather(hosts.together(probe.exists))) if not sees]
     hosts.on_lead(probe.unlink)
     if blind:
         raise UserError(

@@ -1,26 +1,31 @@
 """TensorBoard events, written in the caller's thread.
 
 tensorboardX's usual writer hands them to a thread of its own. If that dies on a full disk, its queue fills
-and the run hangs.
+and the run hangs. An object in a bucket cannot grow, so there the file is written locally, and uploaded now and then.
 """
 
 import contextlib
 import logging
+import threading
 import time
+from collections.abc import Iterator
 
 from etils import epath
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2, summary_pb2
 
-from faceage_jax import files
+from faceage_jax import buckets, files
+
+_SECONDS_BETWEEN_UPLOADS = 30
 
 log = logging.getLogger(__name__)
 
 
 class Events:
     def __init__(self, workdir: epath.Path, first_step: int) -> None:
-        self._writer: EventsWriter | None = EventsWriter(str(workdir / "events"))
-        self._flushes = not files.is_bucket(workdir)  # There a flush uploads the whole file again.
+        self._open = contextlib.ExitStack()
+        folder = self._open.enter_context(_mirrored(workdir)) if files.is_bucket(workdir) else workdir
+        self._writer: EventsWriter | None = EventsWriter(str(folder / "events"))
         # This tells TensorBoard to drop what an earlier attempt logged after the checkpoint.
         self._write(first_step, session_log={"status": "START"})
 
@@ -33,13 +38,37 @@ class Events:
         if writer:
             with contextlib.suppress(OSError):
                 writer.close()
+        self._open.close()
 
     def _write(self, step: int, **content: object) -> None:
         if self._writer:
             try:
                 self._writer.write_event(event_pb2.Event(wall_time=time.time(), step=step, **content))
-                if self._flushes:
-                    self._writer.flush()
+                self._writer.flush()
             except OSError as error:
                 log.warning("TensorBoard events can no longer be written (%s). Training goes on.", error)
                 self.close()
+
+
+@contextlib.contextmanager
+def _mirrored(workdir: epath.Path) -> Iterator[epath.Path]:
+    """A local folder, whose files go to the bucket at intervals and at the end. No step waits for that."""
+    done = threading.Event()
+
+    def upload_until_done(local: epath.Path) -> None:
+        last = False
+        while not last:
+            last = done.wait(_SECONDS_BETWEEN_UPLOADS)
+            try:
+                buckets.copy_folder(local, workdir)
+            except OSError as error:
+                log.warning("TensorBoard events could not be uploaded (%s). The run goes on.", error)
+
+    with buckets.staging() as local:
+        uploader = threading.Thread(target=upload_until_done, args=[local], daemon=True)
+        uploader.start()
+        try:
+            yield local
+        finally:
+            done.set()
+            uploader.join()

@@ -1,0 +1,200 @@
+"""How commands end: Ctrl-C, a Hub or disk that fails, and a Python without the libraries for training."""
+
+import errno
+import functools
+import http.server
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import types
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from support import CA_XTREE, save_face, snapshot, write_photo_table
+
+from faceage_jax import hub
+from faceage_jax.commands import cache
+
+LONG = bool(os.environ.get("FACEAGE_LONG_TESTS"))
+
+# A command that meets Ctrl-C at a bad moment, and has something to tidy up that takes a while.
+INTERRUPTED = """
+import ctypes, gc, signal, sys, time
+from faceage_jax import cli
+from faceage_jax.commands import cache
+
+def press(*_):
+    gc.callbacks.clear()
+    signal.raise_signal(signal.SIGINT)
+
+def plainly():
+    press()
+
+def in_a_garbage_collection_hook():
+    gc.callbacks.append(press)
+    gc.collect()
+
+def caught_and_dropped():
+    try:
+        press()
+    except BaseException:
+        pass
+
+def turned_into_another_error():
+    try:
+        press()
+    except BaseException as error:
+        raise ImportError from error
+
+def stuck_outside_python():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    ctypes.CDLL(None).write(1, bytes(10**7), 10**7)  # More than the pipe holds.
+
+def run(_):
+    try:
+        globals()[sys.argv[1]]()
+        for _ in range(6000):
+            time.sleep(0.01)
+    finally:
+        time.sleep(0.3)
+        print("tidied")
+
+cache.run = run
+cli.main(["cache"])
+"""
+
+
+def start(*arguments, **options):
+    """With SIGINT as a terminal leaves it, even where the tests themselves run in the background."""
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], preexec_fn=heed, **pipes, **options)
+
+
+@pytest.mark.parametrize(
+    "moment", ["plainly", "in_a_garbage_collection_hook", "caught_and_dropped", "turned_into_another_error"]
+)
+def test_ctrl_c_tidies_up_and_ends_with_130(moment):
+    process = start("-c", INTERRUPTED, moment)
+    assert (*process.communicate(timeout=50), process.returncode) == ("tidied\n", "faceage: interrupted.\n", 130)
+
+
+def test_a_second_ctrl_c_ends_a_process_that_is_stuck_outside_python():
+    process = start("-c", INTERRUPTED, "stuck_outside_python")
+    process.stdout.read(1)
+    while process.poll() is None:
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.2)
+    assert (process.communicate()[1], process.returncode) == ("faceage: interrupted.\n", 130)
+
+
+def test_ctrl_c_in_prepare_leaves_no_shards(tmp_path):
+    code = (
+        "import signal, sys; from faceage_jax import cli; from faceage_jax.data_prep import summary;"
+        "summary.summarise = lambda *_: signal.raise_signal(signal.SIGINT); cli.main(sys.argv[1:])"
+    )
+    table = write_photo_table(tmp_path, people=1)
+    process = start("-c", code, "prepare", "csv", table, "--align=none", f"--data_dir={tmp_path}/data")
+    process.communicate()
+    assert (process.returncode, snapshot(tmp_path / "data")) == (130, {})
+
+
+@pytest.mark.skipif(not LONG, reason="FACEAGE_LONG_TESTS is not set")
+@pytest.mark.parametrize("seed", range(10))
+def test_ctrl_c_at_any_moment_of_a_cold_start(tmp_path, seed):
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
+    process = start("-m", "faceage_jax.main", "--config=abc_swin", f"--workdir={tmp_path}/run", env=environment)
+    time.sleep(random.Random(seed).uniform(1, 20))
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=120)
+    assert (process.returncode, err.splitlines()[-1], "Traceback" in err) == (130, "faceage: interrupted.", False), err
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Has every file, and fails to send it in the ways that `server.faults` lists."""
+
+    def do_HEAD(self, status=200):
+        self.send_response(status)
+        for header in (("X-Repo-Commit", "a" * 40), ("ETag", '"b"'), ("Content-Length", 4 * (status == 200))):
+            self.send_header(*header)
+        self.end_headers()
+
+    def do_GET(self):
+        fault = self.server.faults.pop() if self.server.faults else None
+        self.do_HEAD(fault if isinstance(fault, int) else 200)
+        self.wfile.write({None: b"data", "drop": b"da", "stall": b"da"}.get(fault, b""))
+        if fault == "stall":
+            self.rfile.read()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub_faults(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.faults, address = [], f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    ours = functools.partial(huggingface_hub.hf_hub_download, cache_dir=tmp_path, token=False)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", ours)
+    monkeypatch.setenv("no_proxy", "*")
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in (("ENDPOINT", address), ("HUGGINGFACE_CO_URL_TEMPLATE", template), ("HF_HUB_OFFLINE", False)):
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    assert huggingface_hub.hf_hub_url("maker/ages", "file").startswith(address)
+    for module in ("faceage_jax.hub", "huggingface_hub.file_download"):
+        monkeypatch.setattr(f"{module}.time", types.SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    yield server.faults
+    server.shutdown()
+
+
+@pytest.mark.parametrize(("fault", "expected"), [("drop", 69), ("stall", 69), (503, 69), (403, 2)])
+def test_a_download_that_keeps_failing_is_one_message(faceage, hub_faults, monkeypatch, fault, expected):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1 if fault == "stall" else 60)
+    hub_faults += [fault] * 99
+    status, _, err = faceage("predict", "--model=maker/ages", "photo.jpg")
+    (message,) = [line for line in err.splitlines() if line and "B/s" not in line]  # Progress bars aside.
+    assert (status, message.startswith("faceage: Could not get model.json")) == (expected, True)
+    assert len(hub_faults) < 99
+
+
+def test_a_download_outlasts_a_hiccup(hub_faults):
+    hub_faults += ["drop", 503]
+    assert hub.download("maker/ages", "file", remedy="").read_bytes() == b"data"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"), [(errno.ESTALE, 69), (errno.EIO, 69), (errno.ENOSPC, 2), (errno.EACCES, 2)]
+)
+def test_a_disk_out_of_reach_may_pass_and_a_full_one_will_not(faceage, monkeypatch, code, expected):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(cache, "run", fail)
+    status, _, err = faceage("cache")
+    assert (status, len(err.splitlines())) == (expected, 1)
+
+
+def test_prediction_needs_none_of_what_windows_lacks(tmp_path):
+    code = (
+        "import json, sys; sys.modules |= dict.fromkeys(['fcntl', 'array_record', 'grain', 'tensorflow_datasets']);"
+        "from faceage_jax import cli; print([cli.run(command) for command in json.loads(sys.argv[1])])"
+    )
+    shutil.unpack_archive(Path(__file__).parent / "format_1.tar.xz", tmp_path, filter="data")
+    model = f"--model={tmp_path}/finished"
+    commands = [
+        ["predict", model, str(save_face(tmp_path / "a.jpg"))],
+        ["export", model, "--format=stablehlo", f"--out={tmp_path}/age.bin"],
+        ["prepare", "csv", "photos.csv"],
+        ["train", f"--config={CA_XTREE}"],
+    ]
+    out, err = start("-c", code, json.dumps(commands)).communicate()
+    assert out.splitlines()[-1] == "[0, 0, 2, 2]", err
+    assert all("under WSL on Windows" in line for line in err.splitlines()[-2:])
