@@ -1,9 +1,11 @@
 """Paths in a bucket, which fail as paths on a disk do, and the local folders that stand in for them."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -86,8 +88,10 @@ class BucketPath(gpath.PosixGPath):
 def _lasts(error: Exception) -> bool:
     if isinstance(status := getattr(error, "code", None), int):
         return not errors.reply_may_pass(status)
+    if re.search("Credentials|Refresh", type(error).__name__):
+        return not error.__cause__  # With one, whoever issues tokens was out of reach.
     refused = isinstance(error, PermissionError) or str(error).startswith("Forbidden")
-    return refused or isinstance(error, ValueError) or bool(re.search("Credentials|Refresh", type(error).__name__))
+    return refused or isinstance(error, ValueError) or getattr(error, "errno", None) == errno.EINVAL
 
 
 def path(named: str | os.PathLike[str]) -> epath.Path:
@@ -138,13 +142,13 @@ def cache() -> epath.Path:
 @contextlib.contextmanager
 def staging() -> Iterator[epath.Path]:
     """An empty local folder. It is removed afterwards or, if the process is killed, when the next one is made."""
-    root = cache()
+    root, prefix = cache(), f"staging-{socket.gethostname()}@"  # Not every shared disk shows one host's locks to all.
     with contextlib.ExitStack() as held:
         with filelock.FileLock(root / ".staging.lock"):
-            for old in root.glob("staging-*"):
+            for old in root.glob(f"{prefix}*"):
                 with contextlib.suppress(OSError), filelock.FileLock(old / ".lock", blocking=False):
                     shutil.rmtree(old)
-            own = epath.Path(tempfile.mkdtemp(prefix="staging-", dir=root))
+            own = epath.Path(tempfile.mkdtemp(prefix=prefix, dir=root))
             held.callback(shutil.rmtree, own, ignore_errors=True)
             held.enter_context(filelock.FileLock(own / ".lock"))
         (own / "files").mkdir()

@@ -49,6 +49,7 @@ def tidily() -> Iterator[None]:
 
 def leave() -> NoReturn:
     """Without the interpreter's shutdown, which crashes a compilation that is still running."""
+    _working.clear()
     with _leaving:
         last_words = threading.Thread(target=_say_so, daemon=True)
         last_words.start()
