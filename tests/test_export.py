@@ -1,43 +1,147 @@
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
 import jax
 import numpy as np
 import pytest
-from support import ABC_SWIN, CA_XTREE, predictions_of
+from etils import epath
+from support import ABC_SWIN, CA_XTREE, normal, predictions_of
 
+from faceage_jax import AgeEstimator, UserError
+from faceage_jax.ages import AgeScale
 from faceage_jax.data import dataset, shards
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.faces.align import model_input
+from faceage_jax.faces.align import Alignment, model_input
+from faceage_jax.faces.quality import Quality
+from faceage_jax.faces.yunet import YuNet
 from faceage_jax.inference import export
+from faceage_jax.models.backbones.siglip import SiglipSpec
+from faceage_jax.models.heads.softmax import SoftmaxSpec
+from faceage_jax.models.model import Architecture
+from faceage_jax.models.weights import expected_shapes
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.familiarity import Familiarity
+from faceage_jax.stored import model_folder
+
+SIGLIP = "siglip:res=32,head=prior,epochs=2,protocol=kfold"
+ANYTHING = Familiarity(poor=Quality(0, 0))
+EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
 
 
-def run_stablehlo(path, images):
-    return jax.export.deserialize(bytearray(path.read_bytes())).call(images)
+def open_stablehlo(path):
+    content = path.read_bytes()
+    return jax.export.deserialize(bytearray(content)).call, json.loads(content.rsplit(b"\n", 2)[1])
 
 
-def run_onnx(path, images):
-    session = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(["age", "probabilities"], {"images": images})
+def open_onnx(path):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    assert [output.name for output in session.get_outputs()] == about["outputs"]
+    return lambda images: session.run(None, {"images": images}), about
 
 
-@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, "siglip:res=32,head=prior,epochs=2,protocol=kfold"])
-@pytest.mark.parametrize(("kind", "run"), [("stablehlo", run_stablehlo), ("onnx", run_onnx)])
-def test_an_export_gives_the_runs_own_ages(demo_run, faceage, tmp_path, config, kind, run):
-    if kind == "onnx":
+OPENERS = {"stablehlo": open_stablehlo, "onnx": open_onnx}
+
+
+@pytest.fixture(params=OPENERS)
+def kind(request):
+    if request.param == "onnx":
         pytest.importorskip("jax2onnx")
+    return request.param
+
+
+def untrained(scale, folder):
+    """An uncalibrated model whose `folder` has no card."""
+    architecture = Architecture(SiglipSpec("nano"), SoftmaxSpec(), 32, scale)
+    arrays = {name: normal(0, *shape) / 4 for name, shape in expected_shapes(architecture).items()}
+    record, locate = {"run": {"dataset": "demo", "init": "random"}}, epath.Path(folder).joinpath
+    return model_folder.SavedModel(architecture, arrays, Alignment(), Calibration(), scale.groups, None, record, locate)
+
+
+@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, SIGLIP])
+def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_run, faceage, tmp_path, config):
     status, _, err = faceage("export", f"--model={demo_run(config)}", f"--format={kind}", f"--out={tmp_path}/model")
     assert status == 0, err
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"]
+    run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
     faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
-    ages, probabilities = run(
-        tmp_path / "model", np.stack([model_input(faces[row["dataset_row"]], load_config(config).res) for row in rows])
-    )
-    np.testing.assert_allclose(ages, [float(row["predicted_age"]) for row in rows], atol=0.01)
+    images = np.stack([model_input(faces[row["dataset_row"]], about["res"]) for row in rows])
+    age, probabilities, low, high, chances = run(images)
+    first, last = about["ages"]
+    for name, got in {"predicted_age": age, "low": low, "high": high, "p_at_least_18": chances[:, 18 - first]}.items():
+        np.testing.assert_allclose(got, [float(row[name]) for row in rows], atol=0.01, err_msg=name)
     np.testing.assert_allclose(probabilities.sum(-1), 1, atol=1e-4)
+    assert chances.shape == probabilities.shape == (7, last - first + 1)
+    assert about["alignment"] == json.loads((demo_run(config) / "model/model.json").read_text())["alignment"]
+    assert about["terms"] == (demo_run(config) / "model/README.md").read_text()
+    assert (about["calibrated"], about["groups"]) == (True, [])
 
 
-def test_an_export_that_disagrees_is_not_written(demo_run, faceage, tmp_path, monkeypatch):
-    def wrong(function, res):
-        return b"model", jax.jit(lambda images: (function(images)[0] + 0.02, function(images)[1]))
+def test_an_uncalibrated_export_without_its_card_says_so(kind, tmp_path):
+    export.export(untrained(AgeScale(16, 77), tmp_path), kind, epath.Path(tmp_path / "model"))
+    run, about = OPENERS[kind](tmp_path / "model")
+    _, probabilities, _, _, chances = run(export._probe_images(32))
+    np.testing.assert_allclose(chances, probabilities @ np.tri(62), atol=1e-5)
+    assert (about["calibrated"], about["ages"]) == (False, [16, 77])
+    assert "inherits the terms of its data (demo)" in about["terms"]
+
+
+def test_an_export_of_age_groups_has_no_years(kind, tmp_path):
+    groups = ["0-12", "13-17", "18-122"]
+    export.export(untrained(AgeScale.of_groups(tuple(groups)), tmp_path), kind, epath.Path(tmp_path / "model"))
+    run, about = OPENERS[kind](tmp_path / "model")
+    index, probabilities = run(export._probe_images(32))
+    np.testing.assert_array_equal(index, probabilities.argmax(-1))
+    assert (about["ages"], about["groups"]) == (None, groups)
+
+
+def test_an_export_that_disagrees_in_any_output_is_not_written(tmp_path, monkeypatch):
+    model, out = untrained(AgeScale(16, 77), tmp_path), epath.Path(tmp_path / "model")
+    right = []
+
+    def wrong(function, model):
+        right[:] = right or jax.device_get(jax.jit(function)(export._probe_images(32)))
+        off = [part + error * (at == output) for at, part in enumerate(right)]
+        return b"model", lambda images: [part[:1] if len(images) == 1 else part[1:] for part in off]
 
     monkeypatch.setitem(export._WRITERS, "stablehlo", wrong)
-    status, _, err = faceage("export", f"--model={demo_run(CA_XTREE)}", "--format=stablehlo", f"--out={tmp_path}/m")
-    assert (status, "differs from JAX by 0.02 years" in err, list(tmp_path.iterdir())) == (2, True, [])
+    for output, error in enumerate([0.02, 0.002, 0.02, np.nan, 0.002]):  # noqa: B007
+        with pytest.raises(UserError, match="differs from JAX"):
+            export.export(model, "stablehlo", out)
+        assert not out.exists()
+    error = 0
+    assert export.export(model, "stablehlo", out) < 1e-3
+
+
+def test_an_export_does_not_replace_the_models_card(demo_run, faceage):
+    workdir = demo_run(CA_XTREE)
+    status, _, err = faceage("export", f"--model={workdir}", "--format=stablehlo", f"--out={workdir}/model/README.md")
+    assert (status, "a model's own file" in err) == (2, True)
+
+
+def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path):
+    pytest.importorskip("jax2onnx")
+    model = dataclasses.replace(model_folder.load(demo_run(CA_XTREE)), alignment=Alignment().zoomed(1.3))
+    export.export(model, "onnx", epath.Path(tmp_path / "age.onnx"))
+    portrait = cv2.imread(real_data / "FGNET/images/001A22.JPG")
+    photos = {
+        "portrait.jpg": portrait,
+        "large.jpg": cv2.resize(portrait, None, fx=5, fy=5),
+        "distant.jpg": cv2.copyMakeBorder(portrait, 300, 600, 500, 200, cv2.BORDER_REPLICATE),
+    }
+    # Importing any of these would fail.
+    alone = "import runpy, sys; sys.modules.update(jax=None, faceage_jax=None, PIL=None); del sys.argv[0]; "
+    command = [sys.executable, "-c", alone + "runpy.run_path(sys.argv[0], run_name='__main__')", EXAMPLE]
+    estimator, yunet = AgeEstimator(dataclasses.replace(model, familiarity=ANYTHING)), YuNet()._path
+    for name, photo in photos.items():
+        cv2.imwrite(tmp_path / name, photo)
+        output = subprocess.check_output([*command, tmp_path / "age.onnx", yunet, tmp_path / name, "30"])
+        face = estimator.predict(tmp_path / name, at_least=30)[0]
+        expected = dict(age=face.age, low=face.low, high=face.high, p_at_least_30=face.p_at_least, calibrated=True)
+        assert json.loads(output) == pytest.approx(expected, abs=0.02), name
