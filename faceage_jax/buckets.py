@@ -51,8 +51,10 @@ class BucketPath(gpath.PosixGPath):
         """A folder is only the start of its objects' names."""
 
     def rename(self, target: epath.PathLike) -> Self:
-        self._ask("mv", str(target), recursive=True)
-        return type(self)(target)
+        """Of a folder, and not atomic. s3fs's own fails on a folder within the folder."""
+        copy_folder(self, moved := type(self)(target))
+        self.rmtree()
+        return moved
 
     def unlink(self, missing_ok: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError):  # Perhaps by a try whose reply was lost.

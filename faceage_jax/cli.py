@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.library_call import library_call
 
 _EXIT_PATIENCE_SECONDS = 20
+_LEAD_LEAVES_LAST_SECONDS = 3
 
 
 def run(argv: Sequence[str]) -> int:
@@ -56,11 +58,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         # An orderly exit waits for the other hosts, which may not know of this failure.
         sys.stderr.flush()
-        if status in (1, ctrl_c.STATUS, Unavailable.exit_status):
-            os._exit(status)
-        watchdog = threading.Timer(_EXIT_PATIENCE_SECONDS, os._exit, [status])
+        watchdog = threading.Timer(0 if status == 1 else _EXIT_PATIENCE_SECONDS, os._exit, [status])
         watchdog.daemon = True
         watchdog.start()
+        if status == Unavailable.exit_status:  # A host may be gone, and JAX would abort on finding that out.
+            time.sleep(_LEAD_LEAVES_LAST_SECONDS if sys.modules["jax"].process_index() == 0 else 0)
+            os._exit(status)
     sys.exit(status)
 
 

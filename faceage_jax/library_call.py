@@ -40,6 +40,6 @@ def library_call() -> Iterator[None]:
             if not _LOST_HOST.match(str(error)):
                 raise
             raise Unavailable(
-                f"Another host has stopped or is out of reach ({first_line(error)[-120:]}). "
+                f"Another host has stopped or is out of reach ({first_line(error).rpartition(': ')[2]}). "
                 "The same command, on every host, resumes from the newest checkpoint."
             ) from error

@@ -66,7 +66,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         url, bucket = urlsplit(self.path), self.server
         self.query, self.body = dict(parse_qsl(url.query)), self.rfile.read(int(self.headers["Content-Length"] or 0))
-        route = re.fullmatch(r"(/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?([^/]*)(?:/moveTo/o/(.+))?", url.path)
+        route = re.fullmatch(r"(/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?([^/]*)", url.path)
         if not route or route[2] != NAME:
             return self.reply(404)
         name = unquote(route[4]) or self.query.get("name") or self.query.get("prefix", "")
@@ -76,7 +76,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "GET":
             action = "read" if route[1] else "describe" if route[4] else "list"
         else:
-            action = "write" if route[1] else "move" if route[5] else "delete"
+            action = "write" if route[1] else "delete"
         with bucket.lock:
             bucket.log.append(entry := f"{action} {name}")
             fault = next((each for each in bucket.faults if each.times and re.search(each.pattern, entry)), None)
@@ -91,9 +91,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.reply(fault.status)
         elif action not in ("list", "write") and name not in bucket.objects:
             self.reply(404)
-        elif action == "move":
-            bucket.objects[unquote(route[5])] = bucket.objects.pop(name)
-            self.describe(unquote(route[5]))
         else:
             getattr(self, action)(name)
 

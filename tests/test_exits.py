@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -115,6 +116,43 @@ def test_ctrl_c_at_any_moment_of_a_cold_start(tmp_path, seed):
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=120)
     assert (process.returncode, err.splitlines()[-1], "Traceback" in err) == (130, "faceage: interrupted.", False), err
+
+
+# Two hosts, of which the second meets a failure.
+HOSTS = """
+import errno, os, sys
+from faceage_jax import cli
+from faceage_jax.commands import cache
+from faceage_jax.distributed import hosts
+
+def fail():
+    if not hosts.is_lead():
+        if sys.argv[3] == "dies":
+            os._exit(9)
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+def run(_):
+    hosts.join(None, sys.argv[1], 2, int(sys.argv[2]))
+    hosts.gather("here")
+    hosts.together(fail)
+
+cli._LEAD_LEAVES_LAST_SECONDS = 0 if sys.argv[3] == "dies" else 3
+cache.run = run
+cli.main(["cache"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "statuses", "message"),
+    [("dies", [69, 9], "Another host has stopped"), ("loses its disk", [69, 69], "On host 1")],
+)
+def test_a_failure_that_may_pass_is_69_on_the_other_host_too(failure, statuses, message):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [start("-c", HOSTS, coordinator, index, failure) for index in range(2)]
+    log, _ = (process.communicate(timeout=300)[1] for process in processes)
+    assert [process.returncode for process in processes] == statuses, log
+    assert log.splitlines()[-1].startswith(f"faceage: {message}") and "Traceback" not in log
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

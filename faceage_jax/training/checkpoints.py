@@ -178,7 +178,7 @@ class Checkpoints:
             with buckets.staging() as local:
                 buckets.copy_folder(path, local)
                 return self._parse(local, path)
-        with contextlib.suppress(_Damaged):
+        with contextlib.suppress(_Damaged, OSError):
             return self._parse(path, path)
         for name in buckets.files_in(path):  # Orbax's errors do not tell the two apart.
             (path / name).read_bytes()
@@ -192,6 +192,8 @@ class Checkpoints:
         except MemoryError:
             raise
         except Exception as error:
+            if errors.may_pass(error):
+                raise ConnectionError(f"The checkpoint {path} could not be read ({_cause(error)})") from error
             raise _Damaged(f"The checkpoint {path} is damaged ({_cause(error)}).") from error
         files.check_format(record, FORMAT_VERSION, path)
         if _crc(checkpoint) != record.get("crc32"):
