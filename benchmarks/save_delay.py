@@ -29,6 +29,8 @@ from faceage_jax.library_call import library_call
 from faceage_jax.models.weights import blank_model, learning_weights
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 
+_START_SECONDS = 10  # Less than a real run takes to reach its first step.
+
 
 def filled(name: str, shapes: object) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves(shapes)
@@ -65,6 +67,8 @@ def main() -> None:
     with contextlib.ExitStack() as undo:
         undo.callback(folder.rmtree, missing_ok=True)
         checkpoints = undo.enter_context(contextlib.closing(Checkpoints(folder)))
+        checkpoints.make_room(state | best)
+        time.sleep(_START_SECONDS)
         for number in range(1, args.saves + 1):
             freed_memory.release_surplus()
             alone = statistics.median(step() for _ in range(3))

@@ -1,6 +1,7 @@
 """Files from the Hugging Face Hub."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import time
@@ -62,7 +63,9 @@ def _may_pass(error: BaseException) -> bool:
         return errors.reply_may_pass(status)
     if isinstance(error, OfflineModeIsEnabled | ValueError):
         return False
-    return errors.may_pass(error) if isinstance(error, OSError) else True
+    if isinstance(error, OSError):  # The client's own, for a file that arrived short, has no number.
+        return errors.may_pass(error) or (type(error) is OSError and error.errno is None)
+    return os.strerror(errno.ENOSPC) not in str(error)
 
 
 def checked_weights(published: Published) -> Path:

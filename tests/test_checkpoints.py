@@ -29,6 +29,7 @@ def test_a_save_returns_before_the_write_and_later_steps_do_not_reach_it(tmp_pat
     monkeypatch.setattr(checkpoints, "_crc", lambda checkpoint: may_write.acquire(timeout=60) and crc(checkpoint))
     train = jax.jit(lambda array: array + 1, donate_argnums=0)
     store, device, host, history = Checkpoints(epath.Path(tmp_path)), jnp.zeros(1000), np.zeros(3), []
+    store.make_room({"latest:a": device})
     for step in (1, 2):  # The second copies into the memory of the first.
         store.save(step, Checkpoint({"latest:a": device, "best:a": host}, {"history": history}))
         donated, device = device, train(device).block_until_ready()

@@ -46,12 +46,19 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1)
         self._written: Future[bool] | None = None  # The lead host's alone.
         self._copies: dict[str, np.ndarray] = {}
+        self._made_room: Future[Any] | None = None
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(
             primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
         )
         handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
         self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+    def make_room(self, arrays: dict[str, Any]) -> None:
+        """Has the memory for copies of these made ready meanwhile, which would hold up the first save."""
+        if hosts.is_lead():
+            self._copies = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
+            self._made_room = self._writer.submit(lambda: [blank.fill(0) for blank in self._copies.values()])
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
         """Every host calls it. It only copies the arrays, and the next `save` or `wait` tells how the write went."""
@@ -93,6 +100,8 @@ class Checkpoints:
         for array in checkpoint.arrays.values():
             if isinstance(array, jax.Array):
                 array.copy_to_host_async()
+        if self._made_room:
+            self._made_room.result()
 
         def copied(name: str) -> np.ndarray:
             array, last = np.asarray(checkpoint.arrays[name]), self._copies.get(name)
