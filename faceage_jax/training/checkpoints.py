@@ -46,7 +46,7 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1)
         self._written: Future[bool] | None = None  # The lead host's alone.
         self._copies: dict[str, np.ndarray] = {}
-        self._made_room: Future[Any] | None = None
+        self._made_room: Future[None] | None = None
         host = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(
             primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
@@ -58,7 +58,8 @@ class Checkpoints:
         """Has the memory for copies of these made ready meanwhile, which would hold up the first save."""
         if hosts.is_lead():
             self._copies = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
-            self._made_room = self._writer.submit(lambda: [blank.fill(0) for blank in self._copies.values()])
+            for blank in self._copies.values():
+                self._made_room = self._writer.submit(blank.fill, 0)  # One thread, so the last is done last.
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
         """Every host calls it. It only copies the arrays, and the next `save` or `wait` tells how the write went."""
