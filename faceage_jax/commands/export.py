@@ -2,9 +2,7 @@
 
 import argparse
 
-from etils import epath
-
-from faceage_jax import xla
+from faceage_jax import buckets, xla
 from faceage_jax.errors import UserError
 from faceage_jax.inference.export import export, output_names
 from faceage_jax.stored import model_folder
@@ -12,7 +10,7 @@ from faceage_jax.stored import model_folder
 
 def run(args: argparse.Namespace) -> int:
     xla.take_memory_as_needed()
-    model, out = model_folder.load(args.model), epath.Path(args.out)
+    model, out = model_folder.load(args.model), buckets.path(args.out)
     if out.is_dir() or (out.exists() and out.suffix in (".safetensors", ".json", ".md")):
         raise UserError(f"--out names {out}, a folder or a model's own file. Name a file such as age.{args.format}.")
     difference, res = export(model, args.format, out), model.architecture.res

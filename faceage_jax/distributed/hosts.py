@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from faceage_jax.errors import UserError
+from faceage_jax.errors import UserError, with_status
 
 Result = TypeVar("Result")
 
@@ -91,10 +91,10 @@ def together(action: Callable[[], Result]) -> Result:
     try:
         result = action()
     except (UserError, OSError) as error:
-        failure = str(error)
-    for host, message in enumerate(gather(failure)):
-        if message is not None:
-            raise UserError(f"On host {host}: {message}")
+        own = error if isinstance(error, UserError) else UserError.of_storage(error)
+        failure = own.exit_status, f"On host {jax.process_index()}: {own}"
+    if failures := list(filter(None, gather(failure))):
+        raise with_status(*min(failures))  # A lasting mistake comes before a failure that may pass.
     return result
 
 

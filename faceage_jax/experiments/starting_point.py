@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 
 import numpy as np
-from etils import epath
 from flax import nnx
 from jaxtyping import Float
 
-from faceage_jax import hub
+from faceage_jax import buckets, hub
 from faceage_jax.data.seen import Seen
 from faceage_jax.distributed import mesh
 from faceage_jax.errors import UserError
@@ -109,7 +108,7 @@ def _weight_file(init: str, architecture: Architecture) -> tuple[str, Path] | No
         if published is None:
             raise UserError(f"{architecture} has no ImageNet weights, nor others. Use init=random, or a larger size.")
         init = published.repo
-    if init.endswith(".safetensors") and not (epath.Path(init).parent / model_folder.RECORD).exists():
+    if init.endswith(".safetensors") and not (buckets.path(init).parent / model_folder.RECORD).exists():
         if not Path(init).is_file():
             raise UserError(f"init names {init}, which does not exist. Check the path.")
         return Path(init).name, Path(init)

@@ -13,11 +13,12 @@ import safetensors
 import safetensors.numpy
 from etils import epath
 
-from faceage_jax import files, hub
+from faceage_jax import buckets, files, hub
 from faceage_jax.data.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.quality import Quality
+from faceage_jax.library_call import library_call
 from faceage_jax.models import precision, pretrained
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
@@ -98,6 +99,7 @@ def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, A
     files.write_json(folder / RECORD, record)  # Last: without it the folder is not a model.
 
 
+@library_call()
 def load(model: str | os.PathLike[str]) -> SavedModel:
     """`model` is `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo id."""
     locate = _locator(os.path.expanduser(SHIPPED.get(model, model) if isinstance(model, str) else model))
@@ -146,7 +148,7 @@ def _checked_arrays(path: epath.Path, sha256: str) -> Arrays:
 
 
 def _locator(model: str) -> Callable[[str], epath.Path]:
-    path = epath.Path(model)
+    path = buckets.path(model)
     for folder in (path / "model", path, *([path.parent] if path.name in (RECORD, WEIGHTS) else [])):
         if (folder / RECORD).exists():
             return folder.joinpath

@@ -77,6 +77,7 @@ class _Loop:
         self.head = blank_model(job.steps.architecture).head
         self.picked = CrossPicked.empty(len(job.val))
         self.state, self.best, self.progress = self._start()
+        checkpoints.make_room(self._weights())
         self.steps = range(self.progress.step, self.config.epochs * job.steps_per_epoch)
         settings = self.config.runtime
         self.requests = Requests(settings.checkpoint_minutes)
@@ -178,8 +179,11 @@ class _Loop:
             self.best = mesh.to_host(self.state.weights)
         self.monitor.epoch_done(record, self.config.epochs, self.job.error_name)
 
+    def _weights(self) -> dict[str, Any]:
+        return _by_path({"latest": self.state, "best": self.best})
+
     def _save(self) -> None:
-        arrays = _by_path({"latest": self.state, "best": self.best})
+        arrays = self._weights()
         arrays |= self.picked._asdict() if len(self.job.val) else {}
         self.checkpoints.save(self.progress.step, Checkpoint(arrays, dataclasses.asdict(self.progress)))
         self.requests.saved()
