@@ -10,6 +10,7 @@ if not importlib.util.find_spec("jaxtyping"):  # The models use it in annotation
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from timing import Step
@@ -17,19 +18,48 @@ from timing import Step
 from faceage_jax import xla
 from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
 from faceage_jax.models.backbones.resnext import ResNeXtSpec
-from faceage_jax.models.interface import Compute
+from faceage_jax.models.interface import BackboneSpec, Compute
+from faceage_jax.models.layers import grouped_conv
 
 MODELS: dict[str, AbcSwinSpec | ResNeXtSpec] = {
     "swin_t": AbcSwinSpec("tiny", branch=False),
     "swin_b": AbcSwinSpec("base", branch=False),
     "resnext50": ResNeXtSpec("base", cardinality=32, attention="off"),
+    "resnext_nano": ResNeXtSpec("nano", attention="off"),  # timm has none.
 }
 
 
-def our_step(name: str, mode: str, res: int, batch: int, dtype: str) -> Step:
-    graph, arrays = nnx.split(MODELS[name].build(res, Compute(dtype), nnx.Rngs(0)))
-    params, state = nnx.split_state(arrays, nnx.Param, ...)[:2]
-    images = jax.random.normal(jax.random.key(0), (batch, res, res, 3), dtype)
+def normal(seed: int, *shape: int, dtype: str) -> jax.Array:
+    return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype))
+
+
+def with_random_weights(spec: BackboneSpec, res: int, dtype: str) -> tuple[Any, Any, Any]:
+    """The graph, the parameters and the other state. NumPy draws them, since JAX would compile for each shape."""
+    random = np.random.default_rng(0)
+
+    def draw(path: Any, like: Any) -> np.ndarray:
+        noise = 2 * random.random(like.shape, np.float32) - 1
+        if like.ndim > 1:
+            return noise * (3 * like.shape[-1] / like.size) ** 0.5
+        return noise / 10 + (path[-2].key in ("scale", "var"))
+
+    graph, *shapes = nnx.split(nnx.eval_shape(lambda: spec.build(res, Compute(dtype), nnx.Rngs(0))), nnx.Param, ...)
+    return graph, *jax.tree.map_with_path(draw, shapes)
+
+
+def forward_flops(name: str, res: int) -> float:
+    """For one image, without the zeros that a CPU's grouped convolution multiplies."""
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: MODELS[name].build(res, Compute(), nnx.Rngs(0))))
+    infer = jax.jit(lambda arrays, images: nnx.merge(graph, arrays)(images, None).pooled)
+    with grouped_conv.native_only(), jax.default_device(jax.devices("cpu")[0]):
+        return infer.lower(shapes, jax.ShapeDtypeStruct((1, res, res, 3), "float32")).cost_analysis()["flops"]
+
+
+def our_step(name: str, mode: str, res: int, batch: int, dtype: str, calls: int = 1) -> Step:
+    """A training step is taken `calls` times before the wait, as the trainer too keeps an accelerator's queue full."""
+    graph, params, state = with_random_weights(MODELS[name], res, dtype)
+    params, state = jax.device_put((params, state), may_alias=False)
+    images = normal(0, batch, res, res, 3, dtype=dtype)
     if mode == "inference":
         infer = jax.jit(
             lambda params, state, images: nnx.merge(graph, params, state)(images, None).pooled,
@@ -52,11 +82,13 @@ def our_step(name: str, mode: str, res: int, batch: int, dtype: str) -> Step:
 
     compiled, carried = (
         jax.jit(update, donate_argnums=0, compiler_options=xla.compiler_options()),
-        (params, state, optimiser.init(params)),
+        (params, state, jax.jit(optimiser.init)(params)),
     )
 
     def step() -> None:
         nonlocal carried
-        carried = jax.block_until_ready(compiled(carried, images))
+        for _ in range(calls):
+            carried = compiled(carried, images)
+        jax.block_until_ready(carried)
 
     return step

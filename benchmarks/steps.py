@@ -22,9 +22,9 @@ allocator.keep_freed_memory()  # As the trainer does. It is one process, so PyTo
 xla.dispatch_in_turn()
 
 import jax
-from our_backbones import MODELS, our_step
+from our_backbones import our_step
 from timing import median_and_range, seconds_in_turns
-from timm_backbones import VARIANTS, peer_step
+from timm_backbones import MODELS, VARIANTS, peer_step
 
 MODES = ("training", "inference")
 

@@ -14,7 +14,7 @@ MODELS = {
 VARIANTS = ("eager", "channels-last", "compiled")  # The last is channels-last too.
 
 
-def peer_step(name: str, mode: str, res: int, batch: int, device: str, variant: str) -> Step:
+def peer_step(name: str, mode: str, res: int, batch: int, device: str, variant: str, calls: int = 1) -> Step:
     torch.backends.cudnn.benchmark = True
     sized: dict[str, Any] = {"img_size": res, "drop_path_rate": 0.0} if name.startswith("swin") else {}
     layout = torch.contiguous_format if variant == "eager" else torch.channels_last
@@ -25,12 +25,13 @@ def peer_step(name: str, mode: str, res: int, batch: int, device: str, variant: 
     forward = torch.compile(model) if variant == "compiled" else model
 
     def step() -> None:
-        with torch.autocast(device, torch.bfloat16, device == "cuda"), torch.set_grad_enabled(model.training):
-            pooled = forward(images)
-        if model.training:
-            pooled.float().square().mean().backward()
-            optimiser.step()
-            optimiser.zero_grad()
+        for _ in range(calls):
+            with torch.autocast(device, torch.bfloat16, device == "cuda"), torch.set_grad_enabled(model.training):
+                pooled = forward(images)
+            if model.training:
+                pooled.float().square().mean().backward()
+                optimiser.step()
+                optimiser.zero_grad()
         if device == "cuda":
             torch.cuda.synchronize()
 
