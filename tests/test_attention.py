@@ -18,7 +18,7 @@ from faceage_jax.models.backbones.swin import WindowAttention
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.layers.attention import attend
-from faceage_jax.models.layers.basic import gelu
+from faceage_jax.models.layers.basic import Dense, gelu
 from faceage_jax.models.layers.norms import LayerNorm
 from faceage_jax.models.layers.windows import Windows
 from faceage_jax.models.model import Architecture
@@ -106,9 +106,23 @@ def test_layer_norm_and_its_written_backward_pass_are_flaxs():
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
-def test_gelu_is_the_exact_one():
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(6, 4, 8), (6, 8, 4), (600_000, 4, 4)])
+def test_a_dense_layers_written_backward_pass(tokens, inputs, outputs):
+    layer, x, d_output = (
+        Dense(inputs, outputs, "float32", nnx.Rngs(0)),
+        normal(0, tokens, inputs),
+        normal(1, tokens, outputs),
+    )
+    d_layer, d_x = nnx.jit(nnx.grad(lambda layer, x, d: (layer(x) * d).sum(), argnums=(0, 1)))(layer, x, d_output)
+    np.testing.assert_allclose(d_layer.kernel[...], x.T.astype(float) @ d_output, atol=1e-4 * tokens**0.5)
+    np.testing.assert_allclose(d_x, d_output @ np.asarray(layer.kernel[...]).T, atol=1e-6)
+
+
+def test_gelu_and_its_slope_are_the_exact_ones():
     x = np.linspace(-12, 12, 999, dtype=np.float32)
     np.testing.assert_allclose(gelu(x), x * scipy.special.ndtr(x), atol=2e-6)
+    slope = scipy.special.ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda x: gelu(x).sum()))(x), slope, atol=2e-6)
 
 
 def test_overlap_at_its_limits():

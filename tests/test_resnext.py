@@ -2,10 +2,11 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from flax import nnx
 from support import normal
 
 from faceage_jax.errors import UserError
-from faceage_jax.models.backbones.resnext import ResNeXtSpec
+from faceage_jax.models.backbones.resnext import Bottleneck, ResNeXtSpec
 from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.layers.channel_attention import ChannelAttention, adaptive_kernel_size
 from faceage_jax.models.layers.norms import BatchNorm
@@ -39,6 +40,20 @@ def test_batch_norm_trains_on_the_batch_and_remembers_it():
     mean, var = x.mean((0, 1, 2)), x.var((0, 1, 2))
     np.testing.assert_allclose(layer(x, False), (x - mean) / np.sqrt(var + 1e-5), atol=1e-5)
     np.testing.assert_allclose(layer(x, True), (x - 0.1 * mean) / np.sqrt(0.9 + 0.1 * var + 1e-5), atol=1e-5)
+
+
+def test_a_blocks_gradient_is_the_slope_of_its_output():
+    spec, keys = ResNeXtSpec("nano", cardinality=4), jax.random.split(jax.random.key(0), 2)
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: Bottleneck(spec, 8, 16, 2, "float32", nnx.Rngs(0))))
+    arrays = jax.tree.map(lambda like: normal(like.size, *like.shape), shapes)
+
+    @jax.jit
+    def loss(x):
+        return (nnx.merge(graph, arrays, copy=True)(x, keys) * normal(1, 2, 2, 2, 32)).sum()
+
+    x, direction = normal(2, 2, 4, 4, 8), normal(3, 2, 4, 4, 8)
+    slope = (loss(x + 1e-3 * direction) - loss(x - 1e-3 * direction)) / 2e-3
+    assert (jax.jit(jax.grad(loss))(x) * direction).sum() == pytest.approx(slope, rel=0.01)
 
 
 @pytest.mark.parametrize("cardinality", [0, 12, 256])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -91,14 +92,22 @@ class Bottleneck(nnx.Module):
 
     def __call__(self, x: FeatureMap, keys: Keys) -> FeatureMap:
         frozen = keys is None
-        y = nnx.relu(self.bn1(self.conv1(x), frozen))
-        y = nnx.relu(self.bn2(self.conv2(y), frozen))
+        y = nnx.relu(self.bn2(self._grouped(self.conv1(x), frozen), frozen))
         y = self.bn3(self.conv3(y), frozen)
         if self.attention is not None:
             y = self.attention(y)
         if self.projects:
             x = self.shortcut_bn(self.shortcut(x[:, :: self.stride, :: self.stride]), frozen)
         return nnx.relu(x + y)
+
+    def _grouped(self, x: FeatureMap, frozen: bool) -> FeatureMap:
+        normalise = self.bn1.fitted_to(x, frozen)
+
+        def convolve(x: FeatureMap) -> FeatureMap:
+            return self.conv2(nnx.relu(normalise(x)))
+
+        # A CPU's backward pass copies this input into another layout anyway, and would do so early and hold the copy.
+        return (jax.checkpoint(convolve) if jax.default_backend() == "cpu" and not frozen else convolve)(x)
 
 
 class ResNeXt(Backbone):

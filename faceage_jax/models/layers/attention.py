@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from faceage_jax.models.layers.basic import cpu_barrier
+
 Heads = Float[Array, "batch windows heads tokens dim"]
 Logits = Float[Array, "#batch #windows heads tokens tokens"]
 Mask = Float[np.ndarray, "windows tokens tokens"] | None
@@ -55,8 +57,7 @@ def _backward(kept: Kept, d_mixed: Heads) -> tuple[Heads, Heads, Heads, Logits, 
 def _over_queries(pairs: Logits, by_query: Heads) -> Heads:
     """`pairs.mT @ by_query`. A CPU's fast kernels need the summed axis last in memory on the left."""
     left = by_query.mT
-    if jax.default_backend() == "cpu":
-        left = jax.lax.optimization_barrier(left)
+    left = cpu_barrier(left.reshape(*left.shape[:2], -1, left.shape[-1])).reshape(left.shape)  # One copy, not two.
     return (left @ pairs).mT
 
 

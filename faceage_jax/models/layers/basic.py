@@ -1,5 +1,7 @@
 """Small layers that several models share."""
 
+from typing import Any, TypeVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,6 +10,14 @@ from jaxtyping import Array, Float
 from faceage_jax.models.interface import FeatureMap, Keys, Link
 
 _LARGE_KERNEL = 1 << 16  # Below it, rounding the inputs is a large share of a product's time.
+_CHEAP_TO_TRANSPOSE = 1 << 21  # Values that a CPU's cache holds.
+
+Tree = TypeVar("Tree")
+
+
+def cpu_barrier(arrays: Tree) -> Tree:
+    """On a CPU, XLA makes all of `arrays` as they are written before it uses any."""
+    return jax.lax.optimization_barrier(arrays) if jax.default_backend() == "cpu" else arrays
 
 
 class Dense(nnx.Linear):
@@ -19,7 +29,7 @@ class Dense(nnx.Linear):
         self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs, *, bias: bool = True, std: float = 0.02
     ) -> None:
         init = nnx.initializers.normal(std)
-        super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, rngs=rngs)
+        super().__init__(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, dot_general=_dot, rngs=rngs)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:  # type: ignore[override]
         tokens = x.reshape(-1, x.shape[-1])
@@ -31,6 +41,30 @@ class Dense(nnx.Linear):
 
 
 Matrix = Float[Array, "rows columns"]
+
+
+def _dot(x: Matrix, kernel: Matrix, *dimensions: Any, **defaults: Any) -> Matrix:
+    """In the place of Flax's `dot_general`, whose other arguments never vary here."""
+    return _plain_product(x, kernel)
+
+
+@jax.custom_vjp
+def _plain_product(x: Matrix, kernel: Matrix) -> Matrix:
+    """Written out because a CPU is slow at the kernel's derived gradient, and holds on to its inputs for long."""
+    return x @ kernel
+
+
+def _plain_backward(kept: tuple[Matrix, Matrix], d_output: Matrix) -> tuple[Matrix, Matrix]:
+    (x, d_output), kernel = cpu_barrier((kept[0], d_output)), kept[1]
+    # The fastest kernels need a transposed copy on the left, so the narrower factor goes there.
+    if x.shape[1] > d_output.shape[1]:
+        d_kernel = cpu_barrier(cpu_barrier(d_output.T) @ x).T
+    else:
+        d_kernel = (cpu_barrier(x.T) if x.size <= _CHEAP_TO_TRANSPOSE else x.T) @ d_output
+    return cpu_barrier((d_output @ kernel.T, d_kernel))
+
+
+_plain_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _plain_backward)
 
 
 @jax.custom_vjp
@@ -56,11 +90,21 @@ def _backward(rounded: tuple[Matrix, Matrix], d_output: Matrix) -> tuple[Matrix,
 bfloat16_product.defvjp(_forward, _backward)
 
 
-@jax.checkpoint
+@jax.custom_vjp
 def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
     """The exact form. JAX's own goes through erfc, which takes longer and keeps more for the backward pass."""
     exact = x.astype(jnp.float32)
     return (0.5 * exact * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)
+
+
+def _gelu_backward(x: Float[Array, "..."], d_output: Float[Array, "..."]) -> tuple[Float[Array, "..."]]:
+    exact = x.astype(jnp.float32)
+    below = 0.5 * (1 - jax.lax.erf(exact * -(0.5**0.5)))  # Mirrored, or XLA would store the forward pass's erf.
+    density = jnp.exp(-0.5 * jnp.square(exact)) * (2 * jnp.pi) ** -0.5
+    return ((d_output * (below + exact * density)).astype(x.dtype),)
+
+
+gelu.defvjp(lambda x: (gelu(x), x), _gelu_backward)
 
 
 def convolution(

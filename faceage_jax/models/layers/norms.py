@@ -4,6 +4,7 @@ Statistics are float32 whatever the compute type.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from faceage_jax.models.interface import FeatureMap
+from faceage_jax.models.layers.basic import cpu_barrier
 
 _EPSILON = 1e-5
 _MOMENTUM = 0.1
@@ -43,7 +45,8 @@ def _layer_norm_forward(x: Tokens, scale: Vector, bias: Vector, epsilon: float) 
 
 
 def _layer_norm_backward(epsilon: float, kept: Kept, d_output: Tokens) -> tuple[Tokens, Vector, Vector]:
-    normal, inverse_spread, scale = kept
+    # Without the barrier XLA spreads `inverse_spread` over the width once for both passes, and stores that.
+    (normal, inverse_spread, scale), d_output = cpu_barrier((kept, d_output))
     normal, exact = normal.astype(jnp.float32), d_output.astype(jnp.float32)
     d_normal = exact * scale[None]
     removed = d_normal.mean(-1, keepdims=True) + normal * (d_normal * normal).mean(-1, keepdims=True)
@@ -61,7 +64,11 @@ class BatchNorm(nnx.Module):
         self.mean, self.var = nnx.BatchStat(jnp.zeros(width)), nnx.BatchStat(jnp.ones(width))
 
     def __call__(self, x: FeatureMap, frozen: bool) -> FeatureMap:
-        pixels = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        return self.fitted_to(x, frozen)(x)
+
+    def fitted_to(self, x: FeatureMap, frozen: bool) -> Callable[[FeatureMap], FeatureMap]:
+        """Takes the statistics, and returns the function that applies them."""
+        pixels = _pixels(x)
         mean, var = self.mean[...], self.var[...]
         if not frozen:
             mean = pixels.mean(0)
@@ -71,4 +78,8 @@ class BatchNorm(nnx.Module):
         # As one multiply-add per pixel, the backward pass needs the input and nothing else of its size.
         gain = self.scale[...] * jax.lax.rsqrt(var + _EPSILON)
         shift = self.bias[...] - mean * gain
-        return (pixels * gain[None] + shift[None]).astype(x.dtype).reshape(x.shape)
+        return lambda x: (_pixels(x) * gain[None] + shift[None]).astype(x.dtype).reshape(x.shape)
+
+
+def _pixels(x: FeatureMap) -> Tokens:
+    return x.reshape(-1, x.shape[-1]).astype(jnp.float32)
