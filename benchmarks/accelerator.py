@@ -43,6 +43,8 @@ from timing import Step, seconds_in_turns
 
 import faceage_jax
 from faceage_jax import xla
+from faceage_jax.models import registry
+from faceage_jax.models.interface import BackboneSpec
 from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.layers.windows import WINDOW, Windows
 
@@ -69,7 +71,7 @@ FULL = Scale(
     ((56, 4), (14, 16)), ((56, 128), (28, 256), (14, 512), (7, 1024)), 8192, 10,
 )  # fmt: skip
 SMALL = Scale(
-    ("nano", "nano", "nano"), "float32", 32, 2, "abc_swin:res=28,epochs=2", ("resnext_nano",),
+    ("nano", "nano", "nano"), "float32", 32, 2, "abc_swin:res=28,epochs=3", ("resnext_nano",),
     ((14, 2),), ((7, 32),), 256, 1,
 )  # fmt: skip
 
@@ -114,20 +116,22 @@ class Benchmark:
         """PyTorch takes minutes to compile, so it does that meanwhile, in a process for each model."""
         if jax.default_backend() == "gpu":
             for model in self.scale.models:
-                process = multiprocessing.get_context("spawn").Pool(1)
-                self._peers[model] = process, process.apply_async(peer_seconds, (model, self.scale))
+                process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+                self._peers[model] = process, process.submit(peer_seconds, model, self.scale)
 
     def agreement(self) -> None:
+        specs = registry.specs("backbone")
         with concurrent.futures.ThreadPoolExecutor() as compilers:
             for name, size in zip(("abc_swin", "resnext", "siglip"), self.scale.sizes, strict=True):
-                compilers.submit(self._compare, f"{name} {size}, bfloat16 features", name, size, self.scale.res, False)
-                compilers.submit(self._compare, f"{name} nano, gradients", name, "nano", min(64, self.scale.res), True)
+                compare, res = functools.partial(compilers.submit, self._compare), self.scale.res
+                compare(f"{name} {size}, bfloat16 features", specs[name](size), res, False)
+                compare(f"{name} nano, gradients", specs[name]("nano"), min(64, res), True)
 
-    def _compare(self, subject: str, name: str, size: str, res: int, training: bool) -> None:
+    def _compare(self, subject: str, spec: BackboneSpec, res: int, training: bool) -> None:
         with self.report.attempt(subject):
             dtype = "float32" if training else "bfloat16"
             tolerance = TOLERANCE[dtype]
-            error = difference(*on_device_and_cpu(name, size, res, dtype, training))
+            error = difference(*on_device_and_cpu(spec, res, dtype, training))
             self.report.say(subject, f"{error:.1e} from the CPU's float32, of {tolerance} allowed", error < tolerance)
 
     def demo(self) -> None:
@@ -137,16 +141,13 @@ class Benchmark:
 
         with tempfile.TemporaryDirectory() as folder:
             overrides = {"runtime.dtype": "bfloat16", "runtime.checkpoint_steps": 20, "runtime.compilation_cache": ""}
-            places = {"workdir": f"{folder}/run", "data_dir": f"{folder}/data"}
+            places: dict[str, Any] = {"workdir": f"{folder}/run", "data_dir": f"{folder}/data"}
             train = functools.partial(faceage_jax.train, self.scale.demo, overrides=overrides, **places)
             with contextlib.suppress(StoppedError):
                 train(callback=stop_midway)
             metrics = train().metrics
-        step, mae, constant = (
-            metrics["resumed_from_step"],
-            metrics["test"]["mae"],
-            metrics["test"]["constant_guess_mae"],
-        )
+        step, test = metrics["resumed_from_step"], metrics["test"]
+        mae, constant = test["mae"], test["constant_guess_mae"]
         text = f"resumed from step {step} to a test MAE of {mae:.2f}, where a constant guess gets {constant:.2f}"
         self.report.say("demo", text, bool(step > 0 and mae < 0.9 * constant))
 
@@ -159,17 +160,18 @@ class Benchmark:
         scale = self.scale
         step = our_step(model, "training", scale.res, scale.batch, scale.dtype, scale.calls)
         seconds = median_seconds(step, scale.calls)
-        share = 3 * forward_flops(model, scale.res) * scale.batch / seconds / self._matrix_rate
-        speed = f"{scale.batch / seconds:,.0f} images/s at {scale.res} px and batch {scale.batch}"
-        self.report.say(model, f"trains on {speed}, {share:.1%} of the matrix rate")
+        self.report.say(model, f"trains on {scale.batch / seconds:,.0f} images/s at batch {scale.batch}")
+        with self.report.attempt(f"{model}'s share"):
+            share = 3 * forward_flops(model, scale.res) * scale.batch / seconds / self._matrix_rate
+            self.report.say(f"{model}'s share", f"{share:.1%} of the matrix rate")
         with self.report.attempt(f"{model} beside timm", Exception):
             if model not in self._peers:
                 raise NotImplementedError("it needs a GPU. On a CPU, run steps.py")
-            for _, compiling in self._peers.values():  # After this nothing else uses the device.
-                compiling.wait()
+            # After this nothing else uses the device.
+            concurrent.futures.wait([compiling for _, compiling in self._peers.values()])
             process, compiling = self._peers[model]
-            compiling.get()
-            theirs, ours = process.apply(peer_seconds, (model, scale)), median_seconds(step, scale.calls)
+            compiling.result()
+            theirs, ours = process.submit(peer_seconds, model, scale).result(), median_seconds(step, scale.calls)
             rates = f"{scale.batch / ours:,.0f} against {scale.batch / theirs:,.0f} images/s"
             self.report.say(f"{model} beside timm", f"{theirs / ours:.2f}x compiled timm, {rates}")
 
@@ -212,9 +214,8 @@ class Benchmark:
         return median_seconds(step, self.scale.calls), step()
 
 
-def on_device_and_cpu(name: str, size: str, res: int, dtype: str, training: bool) -> Iterator[Any]:
+def on_device_and_cpu(spec: BackboneSpec, res: int, dtype: str, training: bool) -> Iterator[Any]:
     """A backbone's features, or in training its gradients. The CPU's are in float32."""
-    from faceage_jax.models import registry
 
     @functools.partial(jax.jit, static_argnums=0)
     def results(graph: Any, params: Any, state: Any, images: jax.Array) -> Any:
@@ -224,7 +225,7 @@ def on_device_and_cpu(name: str, size: str, res: int, dtype: str, training: bool
 
         return with_gradients(features, params)[1] if training else features(params)
 
-    build = functools.cache(functools.partial(with_random_weights, registry.specs("backbone")[name](size), res))
+    build = functools.cache(functools.partial(with_random_weights, spec, res))
     for device, precision in ((jax.devices()[0], dtype), (jax.devices("cpu")[0], "float32")):
         graph, *arrays = build(precision)
         with jax.default_matmul_precision("highest" if precision == "float32" else None):

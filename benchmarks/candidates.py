@@ -1,6 +1,6 @@
 """Other ways to attend within windows, for `accelerator.py` to time beside the one that ships.
 
-Neither cuDNN's nor the Pallas kernel has ever run on a GPU, and so the package uses neither. On a CPU the tests check
+Neither cuDNN's nor the Pallas kernel has ever run on a GPU, and so the package uses neither. On a CPU a test checks
 the padding that they share, and the kernel in Pallas's interpreter.
 """
 
@@ -102,7 +102,7 @@ def _backward_kernel(bias: Any, q: Any, k: Any, v: Any, d_mixed: Any, *results: 
         result[...] = value.astype(result.dtype)
 
 
-ATTENTION: dict[str, Callable[[Windowed, Logits, Mask], Windowed]] = {
+ATTENTION: dict[str, Callable[..., Windowed]] = {
     "shipped": shipped,
     "padded": functools.partial(padded, functools.partial(library, "xla")),
     "padded, cuDNN (never run before)": functools.partial(padded, functools.partial(library, "cudnn")),

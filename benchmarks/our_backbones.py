@@ -33,7 +33,7 @@ def normal(seed: int, *shape: int, dtype: str) -> jax.Array:
     return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype))
 
 
-def with_random_weights(spec: BackboneSpec, res: int, dtype: str) -> tuple[Any, Any, Any]:
+def with_random_weights(spec: BackboneSpec, res: int, dtype: str) -> tuple[Any, ...]:
     """The graph, the parameters and the other state. NumPy draws them, since JAX would compile for each shape."""
     random = np.random.default_rng(0)
 
@@ -52,7 +52,8 @@ def forward_flops(name: str, res: int) -> float:
     graph, shapes = nnx.split(nnx.eval_shape(lambda: MODELS[name].build(res, Compute(), nnx.Rngs(0))))
     infer = jax.jit(lambda arrays, images: nnx.merge(graph, arrays)(images, None).pooled)
     with grouped_conv.native_only(), jax.default_device(jax.devices("cpu")[0]):
-        return infer.lower(shapes, jax.ShapeDtypeStruct((1, res, res, 3), "float32")).cost_analysis()["flops"]
+        costs: Any = infer.lower(shapes, jax.ShapeDtypeStruct((1, res, res, 3), "float32")).cost_analysis()
+    return costs["flops"]
 
 
 def our_step(name: str, mode: str, res: int, batch: int, dtype: str, calls: int = 1) -> Step:

@@ -19,7 +19,7 @@ def run(*flags, **environment):
 
 
 def test_without_the_trainers_packages_the_demo_says_why_and_the_rest_runs(tmp_path):
-    for package in ("array_record", "grain", "ml_collections", "msgspec", "tensorflow_datasets"):
+    for package in ("array_record", "cv2", "grain", "ml_collections", "msgspec", "tensorflow_datasets"):
         (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError('No module named {package}')")
     status, said = run(PYTHONPATH=str(tmp_path), XLA_FLAGS="--xla_backend_optimization_level=0")
     assert status == 0, said
@@ -30,7 +30,8 @@ def test_without_the_trainers_packages_the_demo_says_why_and_the_rest_runs(tmp_p
         for what in ("gradients", "bfloat16 features")
     ]
     assert all(said[check].startswith("ok, ") for check in checks)
-    assert re.fullmatch(r"trains on [\d,]+ images/s .*% of the matrix rate", said["resnext_nano"])
+    assert re.match(r"trains on [\d,]+ images/s", said["resnext_nano"])
+    assert said["resnext_nano's share"].endswith("% of the matrix rate")
     assert "needs a GPU" in said["resnext_nano beside timm"]
     assert said.pop("attention, 14 px, padded, cuDNN (never run before)").startswith("not run")
     raced = [text for subject, text in said.items() if subject.startswith(("attention", "convolution"))]

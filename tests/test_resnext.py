@@ -45,7 +45,7 @@ def test_batch_norm_trains_on_the_batch_and_remembers_it():
 def test_a_blocks_gradient_is_the_slope_of_its_output():
     spec, keys = ResNeXtSpec("nano", cardinality=4), jax.random.split(jax.random.key(0), 2)
     graph, shapes = nnx.split(nnx.eval_shape(lambda: Bottleneck(spec, 8, 16, 2, "float32", nnx.Rngs(0))))
-    arrays = jax.tree.map(lambda like: normal(like.size, *like.shape), shapes)
+    arrays = jax.tree.map(lambda like: jax.device_put(normal(like.size, *like.shape)), shapes)
 
     @jax.jit
     def loss(x):
@@ -53,7 +53,7 @@ def test_a_blocks_gradient_is_the_slope_of_its_output():
 
     x, direction = normal(2, 2, 4, 4, 8), normal(3, 2, 4, 4, 8)
     slope = (loss(x + 1e-3 * direction) - loss(x - 1e-3 * direction)) / 2e-3
-    assert (jax.jit(jax.grad(loss))(x) * direction).sum() == pytest.approx(slope, rel=0.01)
+    np.testing.assert_allclose((jax.jit(jax.grad(loss))(x) * direction).sum(), slope, rtol=0.01)
 
 
 @pytest.mark.parametrize("cardinality", [0, 12, 256])

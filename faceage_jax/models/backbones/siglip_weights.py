@@ -2,7 +2,6 @@
 
 import re
 
-import cv2
 import numpy as np
 from jaxtyping import Float
 
@@ -50,6 +49,8 @@ def convert(fresh: NamedArrays, stored: NamedArrays) -> dict[str, np.ndarray]:
 
 
 def resize_positions(table: Float[np.ndarray, "tokens width"], tokens: int) -> Float[np.ndarray, "tokens width"]:
+    import cv2  # Here, so that the backbones run where only JAX and Flax are installed.
+
     old, new = round(len(table) ** 0.5), round(tokens**0.5)
     planes = [cv2.resize(plane.reshape(old, old), (new, new), interpolation=cv2.INTER_CUBIC) for plane in table.T]
     return np.stack(planes, -1).reshape(tokens, -1)
