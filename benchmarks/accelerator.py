@@ -120,12 +120,11 @@ class Benchmark:
                 self._peers[model] = process, process.submit(peer_seconds, model, self.scale)
 
     def agreement(self) -> None:
-        specs = registry.specs("backbone")
+        specs, res = registry.specs("backbone"), self.scale.res
         with concurrent.futures.ThreadPoolExecutor() as compilers:
             for name, size in zip(("abc_swin", "resnext", "siglip"), self.scale.sizes, strict=True):
-                compare, res = functools.partial(compilers.submit, self._compare), self.scale.res
-                compare(f"{name} {size}, bfloat16 features", specs[name](size), res, False)
-                compare(f"{name} nano, gradients", specs[name]("nano"), min(64, res), True)
+                compilers.submit(self._compare, f"{name} {size}, bfloat16 features", specs[name](size), res, False)
+                compilers.submit(self._compare, f"{name} nano, gradients", specs[name]("nano"), min(64, res), True)
 
     def _compare(self, subject: str, spec: BackboneSpec, res: int, training: bool) -> None:
         with self.report.attempt(subject):
