@@ -12,8 +12,12 @@ def compiler_options() -> dict[str, str]:
     """For `jax.jit`. On a CPU, convolutions go to Eigen, which runs ours two to three times as fast as YNNPACK."""
     import jax
 
-    kept_for_ynnpack = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
-    return {"xla_cpu_experimental_ynn_fusion_type": kept_for_ynnpack} if jax.default_backend() == "cpu" else {}
+    on_cpu = {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+        # This pass drops barriers early, after which XLA undoes `jax.checkpoint` and stores everything.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+    }
+    return on_cpu if jax.default_backend() == "cpu" else {}
 
 
 def dispatch_in_turn() -> None:
