@@ -3,6 +3,7 @@
 
 readonly PREEMPTED=75   # faceage saved after SIGTERM; running it again resumes.
 readonly UNAVAILABLE=69 # Storage, the Hub or another host failed, which may pass.
+readonly ABORTED=134    # JAX noticed a lost host before faceage did.
 dry_run=false
 
 say() {
@@ -19,7 +20,7 @@ pause() {
 }
 
 is_resumable() {
-  (($1 == PREEMPTED || $1 == UNAVAILABLE))
+  (($1 == PREEMPTED || $1 == UNAVAILABLE || $1 == ABORTED))
 }
 
 # Prints the status of a run, given its processes'. One's failure makes the others lose a peer or abort, so

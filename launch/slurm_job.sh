@@ -18,10 +18,10 @@ trap : TERM # Outlive the signal, so that the tasks have time to save.
 srun "--cpus-per-task=$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 "${command[@]}"
 status=$?
 
-# 75 is a run that saved after SIGTERM, and 69 a failure that may pass. Slurm's own count of restarts takes in both.
+# 75 is a run that saved after SIGTERM, and 69 or 134 a failure that may pass. Slurm's own count takes in both.
 failures=.faceage-failures-$SLURM_JOB_ID
 again=$((status == 75))
-if ((status == 69)) && echo >>"$failures"; then again=$(($(wc -l <"$failures") <= restarts)); fi
+if ((status == 69 || status == 134)) && echo >>"$failures"; then again=$(($(wc -l <"$failures") <= restarts)); fi
 
 # A cancelled job saves too, but is no longer RUNNING.
 if ((again)) && scontrol show job "$SLURM_JOB_ID" | awk -v id="JobId=$SLURM_JOB_ID" '

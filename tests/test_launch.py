@@ -127,7 +127,7 @@ def test_slurm_asks_for_what_its_gpus_need(stage, gpus, inherited, cpus, platfor
 
 @pytest.mark.parametrize(
     ("statuses", "state", "requeued"),
-    [([75, 75, 69, 75, 69], "RUNNING", 4), ([75], "COMPLETING", 0), ([69, 65], "RUNNING", 1)],
+    [([75, 75, 69, 75, 69], "RUNNING", 4), ([75], "COMPLETING", 0), ([134, 65], "RUNNING", 1)],
 )
 def test_a_slurm_job_requeues_after_any_preemption_and_a_few_failures(stage, statuses, state, requeued):
     stage.program("faceage", f"sys.exit({statuses}[len(calls) - 1])")

@@ -67,6 +67,8 @@ class _Surroundings:
 
     def is_human(self, face: Detection) -> bool:
         """With its lower half covered, a masked person keeps its score, where an animal loses its muzzle."""
+        if face.score >= _HUMAN + 0.01:
+            return True
         plain = self.mean_score(face, 0)
         return max(plain, (plain + face.score) / 2) >= _HUMAN or self.mean_score(face, 0, True) >= _HUMAN_UNDER_A_MASK
 
