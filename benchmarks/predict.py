@@ -65,7 +65,10 @@ def main() -> None:
     parser.add_argument("--phone", type=int, default=100)
     args = parser.parse_args()
     estimator, portraits = AgeEstimator.load(args.model), listing.photos_at(args.folder)[-args.portraits :]
-    sides = {"ours": functools.partial(ours, estimator), "plain loop": plain_loop(estimator.model.architecture.res)}
+    sides: dict[str, Callable[[list[str]], int]] = {
+        "ours": functools.partial(ours, estimator),
+        "plain loop": plain_loop(estimator.model.architecture.res),
+    }
     for run in sides.values():
         run(portraits[:21])
     with tempfile.TemporaryDirectory() as folder:

@@ -50,7 +50,7 @@ def tilted(photo: Rgb, _: Face, random: np.random.Generator) -> Rgb:
 
 
 CHANGES: dict[str, Change] = {
-    "turned": lambda photo, _, random: saved(np.rot90(photo, random.integers(1, 4)), 95),
+    "turned": lambda photo, _, random: saved(np.rot90(photo, int(random.integers(1, 4))), 95),
     "tilted": tilted,
     "14-40 px": lambda photo, face, random: shrunk(photo, face, random.uniform(14, 40)),
     "blurred": lambda photo, face, random: cv2.GaussianBlur(photo, (0, 0), face.box[2] * random.uniform(0.01, 0.04)),
@@ -75,7 +75,7 @@ def print_row(kind: str, faces: list[Face | None], ages: list[float], more: str 
     shares = len(rows) / len(faces), 1 - missed.sum() / len(faces), calibrated.sum() / answered
     errors = f"{np.abs(age - true).mean():.1f} | {(age - true).mean():+.1f}" if rows else " | "
     trusted = f"{1 - missed[calibrated > 0].mean():.0%}" if calibrated.sum() >= 10 else ""
-    print("", kind, *(f"{share:.0%}" for share in shares), trusted, errors, more, "", sep=" | ", flush=True)
+    print("|", " | ".join([kind, *(f"{share:.0%}" for share in shares), trusted, errors, more]), "|", flush=True)
 
 
 def left_tilted(upright: list[Face], faces: list[Face | None], shown: list[float]) -> str:
@@ -131,8 +131,8 @@ def main() -> None:
         + "|"
     )
     print_row("as they are", clean, ages)
-    photos, ages = ([item for item, face in zip(items, clean, strict=True) if face] for items in (photos, ages))
-    upright = [face for face in clean if face]
+    upright, answered = [face for face in clean if face], [at for at, face in enumerate(clean) if face]
+    photos, ages = [photos[at] for at in answered], [ages[at] for at in answered]
     for kind in args.kinds:
         randoms = map(np.random.default_rng, range(len(photos)))
         faces, more = largest(estimator, map(CHANGES[kind], photos, upright, randoms)), ""

@@ -25,7 +25,7 @@ def clip_of(portraits: list[Rgb], seconds: int) -> bytes:
         stream = container.add_stream("h264", FPS, {"preset": "superfast"}, width=WIDTH, height=HEIGHT)
         assert isinstance(stream, av.VideoStream)
         for second in np.arange(seconds * FPS) / FPS:
-            canvas = backdrop.copy()
+            canvas: Rgb = backdrop.copy()
             for lane, photo in enumerate(portraits):
                 middle, wave = np.array(photo.shape[1::-1]) / 2, np.sin(second * np.array([1.1, 0.7, 1.9, 0.5]) + lane)
                 warp = cv2.getRotationMatrix2D(middle.tolist(), 4 * wave[2], (560 + 40 * wave[3]) / len(photo))
