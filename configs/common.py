@@ -30,10 +30,11 @@ class Choices:
     init: str | None = None
     head: str | None = None
     train_blocks: str | None = None
+    machine_batch: int = 0  # The trainer sets it, in place of the batch of `tuned`.
 
 
 CHOICES = tuple(field.name for field in dataclasses.fields(Choices))
-_LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0}
+_LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0, "machine_batch": 0}
 
 
 def split_options(options: Options) -> dict[str, str]:
@@ -86,7 +87,8 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.cross_fit = (
         0  # Above 1: a small run trains on everyone, and calibrates on so many models that each lack some.
     )
-    config.batch = choices.batch or batch
+    config.machine_batch = choices.machine_batch if choices.recipe == "tuned" and not choices.batch else 0
+    config.batch = choices.batch or config.machine_batch or batch
     config.seed = choices.seed
     config.init = choices.init or ("random" if nano else "imagenet")
     # When `init` is a trained model: equal subject ids in its data and in this are not the same person.
@@ -121,6 +123,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         plateau_checks=1,
     )
     config.refit_before_validation = False  # For a head with a periodic update, such as the forest.
+    config.refit_from_steps = False  # That update reuses the last steps' features, and draws no images of its own.
     config.augment = dict(rotate=0.0, zoom=0.0, light=0.0, grey=0.0)
     config.face_zoom = 1.0  # Above 1, the model sees a closer crop of each aligned face.
 
@@ -130,7 +133,8 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         accumulate=1,
         remat=False,
         workers=0,  # Input threads; 0 suits the machine.
-        checkpoint_steps=50 if nano else 1000,
+        input_processes=config_dict.placeholder(int),  # In place of threads, for training. None suits the machine.
+        checkpoint_steps=50 if nano else 0,
         checkpoint_minutes=5.0,
         log_steps=10,
         profile_steps=0,
@@ -164,7 +168,7 @@ def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float) -> None:
         warmup=0.1,
     )
     config.augment.update(rotate=5.0, zoom=0.05, light=0.2, grey=0.1)
-    config.refit_before_validation = True
+    config.update(refit_before_validation=True, refit_from_steps=True)
     if config.size != "nano" and config.res <= 172:  # Above that, the stored faces have no more detail to give.
         config.face_zoom = 1.3
     config.model.median = True

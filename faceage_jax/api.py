@@ -1,9 +1,8 @@
 """Training, evaluating and calibrating from Python. The commands of the same names are shells over these."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,8 @@ from etils import epath
 from faceage_jax import files, xla
 from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import all_folds, one_run, recalibrate, score_model
+from faceage_jax.experiments import all_folds, duration, one_run, recalibrate, score_model, settle
 from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import Plan, make_plan
 from faceage_jax.library_call import library_call
 from faceage_jax.training.monitor import Callback
 
@@ -41,8 +38,9 @@ def train(
     `config` is as for the command, such as "abc_swin:dataset=mine". `overrides` sets any field by its dotted name.
     `callback(step, scalars)` gets what TensorBoard gets.
     """
-    with _planned(config, overrides, workdir, data_dir) as plan:
-        return _run(*one_run.train(plan, workdir, callback))
+    with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir)) as (plan, folder):
+        duration.warn_of_days(plan, {plan.config.fold: folder})
+        return _run(*one_run.train(plan, folder, callback))
 
 
 def evaluate(
@@ -64,8 +62,8 @@ def evaluate(
                 "Give a config, or a data set to score a model on. A config names its own data set, as in "
                 "abc_swin:dataset=NAME, and has its own field unrelated_ids."
             )
-        with _planned(config, overrides, workdir, data_dir) as plan:
-            return _run(*all_folds.evaluate(plan, folds, workdir, callback))
+        with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir), True) as (plan, folder):
+            return _run(*all_folds.evaluate(plan, folds, folder, callback))
     if not dataset or config or overrides or folds is not None:
         raise UserError("Scoring a model needs --dataset=NAME, and takes no config and no folds.")
     with library_call(), xla.compilation_cache():
@@ -78,17 +76,6 @@ def calibrate(
     """Writes `model` to the new folder `out`, with its bias and intervals fitted to a prepared `dataset`."""
     with library_call(), xla.compilation_cache():
         return _run(*recalibrate.calibrate(model, dataset, data_root(data_dir), workdirs.resolved(out), unrelated_ids))
-
-
-@contextlib.contextmanager
-def _planned(
-    named: PathLike, overrides: Mapping[str, Any] | None, workdir: PathLike | None, data_dir: PathLike | None
-) -> Iterator[Plan]:
-    with library_call():
-        stored = workdirs.stored_run(workdir)
-        config = load_config(os.fspath(named), overrides, kept=stored.get("kept"))
-        with xla.compilation_cache(config.runtime.compilation_cache):
-            yield make_plan(config, data_root(data_dir), stored)
 
 
 def _run(workdir: epath.Path, metrics: dict[str, Any]) -> Run:

@@ -5,13 +5,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grain
 import numpy as np
-from jaxtyping import UInt8
+from etils import epath
+from jaxtyping import Bool, UInt8
 
 from faceage_jax.ages import Ranges
+from faceage_jax.data import input_processes
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices
@@ -26,6 +28,19 @@ Loaded = TypeVar("Loaded")
 class Batch(NamedTuple):
     images: Images
     labels: Ranges
+
+
+class _Faces:
+    def __init__(self, shards: epath.Path, window: Any, found: Bool[np.ndarray, " rows"]) -> None:
+        self._shards, self._window, self._found, self._source = shards, window, found, FaceSource(shards)
+
+    def __call__(self, row: int) -> Rgb:
+        # Where no face was found, prediction takes the photo whole too.
+        return self._source[row][self._window] if self._found[row] else self._source[row]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the shards for itself."""
+        return _Faces, (self._shards, self._window, self._found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,23 +58,29 @@ class Pipeline:
     # For a frozen backbone: what it makes of a row's view, served in place of the picture.
     features: Callable[[int, int], np.ndarray] | None = None
     views: int = 1
+    processes: int = 0  # They make the training batches in place of the threads.
 
     def training(
         self, rows: Indices, labels: Ranges, steps: range, seed: int
     ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """A batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
         stream = grain.MapDataset.source(rows.tolist()).shuffle(seed).repeat()
+        # Each process gets a copy of what `load` refers to, so that leaves out `self` and its table of rows.
+        features, views, face, augment, res = self.features, self.views, self._face, self.augment, self.res
+        places_of = self._places
 
         def draw(row: int, place: int) -> np.ndarray:
-            if self.features:  # Each pass shows the next view.
-                return self.features(row, (row + place // len(rows)) % self.views)
-            return self.augment(self._face(row), self.res, np.random.default_rng([seed, place]))
+            if features:  # Each pass shows the next view.
+                return features(row, (row + place // len(rows)) % views)
+            return augment(face(row), res, np.random.default_rng([seed, place]))
 
         def load(step: int) -> Batch:
-            places = self._places(step)
+            places = places_of(step)
             chosen = [stream[place] for place in places]
             return Batch(np.stack(list(map(draw, chosen, places))), labels[chosen])
 
+        if self.processes and steps:
+            return input_processes.loaded(load, steps, self.processes)
         return self._prefetched(load, steps)
 
     def evaluation(
@@ -85,15 +106,15 @@ class Pipeline:
 
     @functools.cached_property
     def _face(self) -> Callable[[int], Rgb]:
-        faces, window = FaceSource(self.dataset.shards), self.dataset.description.alignment.window(self.alignment)
-        rows = self.dataset.rows
-        # Where no face was found, prediction takes the photo whole too.
-        return lambda row: faces[row][window] if rows[row].face_found else faces[row]
+        found = np.array([row.face_found for row in self.dataset.rows])
+        return _Faces(self.dataset.shards, self.dataset.description.alignment.window(self.alignment), found)
 
-    def _places(self, step: int) -> range:
-        share = self.batch // self.hosts
-        first = step * self.batch + self.host * share
-        return range(first, first + share)
+    @property
+    def _places(self) -> Callable[[int], range]:
+        """A step's, in the stream."""
+        batch, share = self.batch, self.batch // self.hosts
+        first = self.host * share
+        return lambda step: range(step * batch + first, step * batch + first + share)
 
     @contextlib.contextmanager
     def _prefetched(self, load: Callable[[int], Loaded], steps: range) -> Iterator[Iterator[Loaded]]:

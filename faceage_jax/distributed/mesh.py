@@ -1,7 +1,9 @@
 """Data parallelism: every device holds the weights and takes a share of the batch."""
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -46,12 +48,28 @@ def shard(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: _from_hosts(by_batch(all_devices()), leaf), tree)
 
 
+def sent_ahead(shares: Iterator[Tree], ahead: int) -> Generator[Tree, None, None]:
+    """Shards each of `shares`. With `ahead`, a thread has so many on the devices before they are asked for."""
+    if not ahead:
+        yield from map(shard, shares)
+        return
+
+    def send() -> Any:
+        return shard(next(shares, None))
+
+    with ThreadPoolExecutor(1) as sender:
+        pending = collections.deque(sender.submit(send) for _ in range(ahead))
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(sender.submit(send))
+            yield batch
+
+
 def to_host(tree: Tree) -> Tree:
     """Copies that later steps leave alone."""
     return jax.tree.map(np.array, tree)
 
 
-def check_batch(batch: int, accumulate: int) -> None:
+def check_batch(batch: int, accumulate: int, resuming: bool = False) -> None:
     if accumulate < 1:
         raise UserError(f"runtime.accumulate is {accumulate}. Set it to 1 or more.")
     multiple = jax.device_count() * accumulate
@@ -60,7 +78,10 @@ def check_batch(batch: int, accumulate: int) -> None:
         over = wording.count_of(jax.device_count(), "device")
         over += f" and {accumulate} micro-batches" if accumulate > 1 else ""
         sizes = " or ".join(f"batch={size}" for size in (below, below + multiple) if size)
-        raise UserError(f"A batch of {batch} does not divide over {over}. Use a multiple of {multiple}: {sizes}.")
+        remedy = f"Use a multiple of {multiple}: {sizes}."
+        if resuming:
+            remedy = "A run keeps its batch, so resume it on a number that divides it."
+        raise UserError(f"A batch of {batch} does not divide over {over}. {remedy}")
 
 
 def describe() -> str:

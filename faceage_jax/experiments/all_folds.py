@@ -11,7 +11,7 @@ from etils import epath
 from faceage_jax import files
 from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.errors import Preempted, UserError
-from faceage_jax.experiments import one_run, pooling
+from faceage_jax.experiments import duration, one_run, pooling
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.scoring import results
@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    plan: Plan, chosen: str | Iterable[int] | None, named: workdirs.Named, callback: Callback | None
+    plan: Plan, chosen: str | Iterable[int] | None, workdir: epath.Path, callback: Callback | None
 ) -> tuple[epath.Path, dict[str, Any]]:
     """Runs the chosen folds, then pools every finished fold in the workdir, whichever job ran it."""
     if plan.protocol.name == "all" or not plan.config.runtime.score_test:
         raise UserError("With protocol=all or runtime.score_test off there is no test score to pool. Use `train`.")
     folds, identity = _parse_folds(chosen, plan), plan.identity("every")
-    workdir = workdirs.choose(named, plan.config.name, plan.dataset.name, identity)
     one_run.announce(plan, workdir)
+    duration.warn_of_days(plan, {fold: pooling.fold_dir(workdir, fold) for fold in folds})
     workdirs.claim(workdir, identity, lambda: {"config": plan.config.to_dict()})
     for fold in folds:
         if any(hosts.gather(interrupts.is_terminated())):

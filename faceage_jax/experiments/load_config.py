@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,25 +19,24 @@ from faceage_jax.models import registry
 BUILT_IN = {"abc_swin": abc_swin.get_config, "ca_xtree": ca_xtree.get_config, "siglip": siglip.get_config}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
-log = logging.getLogger(__name__)
-
 
 def load_config(
     named: str, overrides: Mapping[str, Any] | None = None, *, kept: Mapping[str, Any] | None = None
 ) -> ConfigDict:
-    """`kept` are a stored run's settings whose defaults have changed since it began."""
+    """`kept` are a stored run's settings whose defaults have changed since it began, or follow the machine."""
     source, _, options = named.partition(":")
     settings = common.split_options(options) | flatten(overrides or {})
     # A choice goes through the config file however it was given, since other fields follow from it.
     choices = {key: str(settings.pop(key)) for key in common.CHOICES if settings.get(key) is not None}
+    kept = dict(kept or {})
+    if machine_batch := kept.pop("machine_batch", 0):
+        choices.setdefault("machine_batch", str(machine_batch))
     config = _config_function(source)(choices)
     common.add_part_sections(config)
     if "head" in choices:
         config.model.head = choices["head"]
-    for key, value in (kept or {}).items():
-        if key not in {*choices, *settings} and config_path.get_value(key, config) != value:
-            log.info("This run began under an earlier release, and keeps %s=%s.", key, value)
-            config_path.set_value(key, config, value)
+    for key in kept.keys() - {*choices, *settings}:
+        config_path.set_value(key, config, kept[key])
     for key, value in settings.items():
         _set(config, key, value)
     return config.lock()

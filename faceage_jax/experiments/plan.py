@@ -21,6 +21,7 @@ from faceage_jax.data.protocols import Indices, Known, Protocol, Split
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.distribution import Estimate, Spread
 from faceage_jax.errors import UserError
+from faceage_jax.experiments import machine
 from faceage_jax.experiments.starting_point import StartingPoint
 from faceage_jax.faces.align import MAX_ZOOM, Alignment
 from faceage_jax.inference.frozen import FrozenFeatures
@@ -72,10 +73,11 @@ class Plan:
         def first_weights() -> Weights:
             return self.start.weights(typical_ages(targets[split["train"]]))
 
+        images = self.config.epochs * len(split["train"])
         return Job(
             self.config,
             self.steps,
-            self.pipeline,
+            dataclasses.replace(self.pipeline, processes=machine.input_processes(self.config, images)),
             split["train"],
             split["val"],
             self.protocol.same.person,
@@ -107,6 +109,7 @@ class Plan:
             "fold": fold,
             **{key: config[key] for key in ("recipe", "epochs", "batch", "seed", "validation_share", "cross_fit")},
             **{key: config[key] for key in ("refit_before_validation", "unrelated_ids", "face_zoom", "views")},
+            **({"refit_from_steps": True} if self.steps.keeps_recent else {}),
             **({"frozen": self.frozen.digest} if self.frozen else {}),
             **{key: config[key].to_dict() for key in ("optimizer", "augment")},
         }
@@ -140,14 +143,19 @@ class Plan:
 
 def make_plan(config: ConfigDict, data_root: epath.Path, stored: dict[str, Any] | None = None) -> Plan:
     """`stored` is the record of the run that is being resumed."""
-    mesh.check_batch(config.batch, config.runtime.accumulate)
+    resuming = stored is not None and stored.get("identity", {}).get("batch") == config.batch
+    mesh.check_batch(config.batch, config.runtime.accumulate, resuming)
     augment = Augmentation(**config.augment)
     if not 1 <= config.face_zoom <= MAX_ZOOM:
         raise UserError(f"face_zoom is {config.face_zoom}. Set it from 1 to {MAX_ZOOM:g}.")
     steps_of(config, AgeScale())  # So that a mistake in the config shows before any data is read or drawn.
+    dataset = open_on_all_hosts(config.dataset, data_root)
+    return hosts.together(lambda: _with_data(config, dataset, augment, stored or {}))
 
-    hosts.on_lead(lambda: demo.draw_if_needed(config.dataset, data_root))  # First alone: a bucket has no lock.
-    return hosts.together(lambda: _with_data(config, open_dataset(config.dataset, data_root), augment, stored or {}))
+
+def open_on_all_hosts(name: str, data_root: epath.Path) -> Dataset:
+    hosts.on_lead(lambda: demo.draw_if_needed(name, data_root))  # First alone: a bucket has no lock.
+    return hosts.together(lambda: open_dataset(name, data_root))
 
 
 def _with_data(config: ConfigDict, dataset: Dataset, augment: Augmentation, stored: dict[str, Any]) -> Plan:
@@ -182,6 +190,7 @@ def steps_of(config: ConfigDict, scale: AgeScale) -> Steps:
         precision.compute_named(config.runtime.dtype, config.runtime.remat),
         OptimizerSpec(**config.optimizer),
         config.runtime.accumulate,
+        config.refit_from_steps,
     )
 
 

@@ -1,5 +1,6 @@
 """Running a model over rows of a data set, each exactly once, on any number of hosts."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,16 @@ from faceage_jax.models.weights import Arrays, model_with
 def estimate_rows(
     architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices, compute: Compute | None = None
 ) -> Estimate:
-    """As `predict` would estimate them. `arrays` are on every device."""
+    """As `predict` would estimate them, whatever the pipeline's batch. `arrays` are on every device."""
     if not len(rows):
         return Estimate(np.zeros(0, np.float32), np.zeros((0, len(architecture.scale)), np.float32))
+    pipeline = dataclasses.replace(pipeline, batch=scoring_batch(head_alone=architecture.train_blocks == 0))
     return over_rows(functools.partial(_compiled(architecture, compute or precision.served()), arrays), pipeline, rows)
+
+
+def scoring_batch(head_alone: bool = False) -> int:
+    """Enough to fill an accelerator. A CPU gains nothing from more images, and pays for the padding."""
+    return jax.device_count() * (64 if head_alone or jax.default_backend() != "cpu" else 16)
 
 
 def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -> Any:

@@ -49,6 +49,9 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
         identity["model"] |= {"median": config["model"]["median"], "train_blocks": None, "shift": 0.0}
         for part in (identity["model"]["backbone"], identity["model"]["head"]):
             part |= config["model"][part["name"]]
+    if stored["format_version"] <= 2:
+        record["kept"]["refit_from_steps"] = False
+    record["kept"]["machine_batch"] = config.get("machine_batch", 0)  # Up to version 2, no machine had a say.
     return record
 
 

@@ -17,7 +17,7 @@ from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import estimate_rows, over_rows
-from faceage_jax.models.weights import Weights, blank_model, learning_weights
+from faceage_jax.models.weights import Arrays, Weights, blank_model, learning_weights
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 from faceage_jax.training.job import Job
 from faceage_jax.training.monitor import Callback, Monitor
@@ -89,10 +89,14 @@ class _Loop:
     def run(self) -> Fitted:
         job, config = self.job, self.config
         constants = mesh.replicate(RunConstants(np.uint32(config.seed), np.int32(self.steps.stop)))
-        with job.pipeline.training(job.train, job.targets, self.steps, config.seed) as batches:
-            for step, batch in self.monitor.timed_input(batches):
-                requests = np.full(len(batch.labels), self.requests.current(), np.uint8)
-                self.state, *report = self.compiled.train(self.state, *mesh.shard((batch, requests)), constants)
+        share = config.batch // jax.process_count()
+        requests = {request: mesh.shard(np.full(share, request, np.uint8)) for request in Request}
+        with (
+            job.pipeline.training(job.train, job.targets, self.steps, config.seed) as batches,
+            contextlib.closing(mesh.sent_ahead(batches, 2 * steps_ahead())) as sent,
+        ):
+            for step, batch in self.monitor.timed_input(sent):
+                self.state, *report = self.compiled.train(self.state, batch, requests[self.requests.current()], constants)
                 self.in_flight.append(report)
                 self._after_step(step + 1)
         self.checkpoints.wait()
@@ -144,14 +148,18 @@ class _Loop:
         return highest
 
     def _refit(self) -> None:
+        weights, recent = self.state.weights, self.state.recent
+        state = self.compiled.refit_on_recent(weights, recent) if recent else self._refit_on_a_draw()
+        self.state = self.state._replace(weights=weights._replace(state=jax.block_until_ready(state)))
+
+    def _refit_on_a_draw(self) -> Arrays:
         wanted, train = self.head.refit_samples, self.job.train
         rows = np.random.default_rng([self.config.seed, self.progress.step, 1]).permutation(train)[:wanted]
         outputs = over_rows(functools.partial(self.compiled.outputs, self.state.weights), self.job.pipeline, rows)
         # Padded to one length, so that a small fold compiles nothing new.
         padded = np.arange(wanted) % len(rows)
         samples = outputs[padded], self.job.targets[rows][padded], np.arange(wanted) < len(rows)
-        state = self.compiled.refit(self.state.weights, *mesh.replicate(samples))
-        self.state = self.state._replace(weights=self.state.weights._replace(state=state))
+        return self.compiled.refit(self.state.weights, *mesh.replicate(samples))
 
     def _validate(self) -> Estimate:
         job = self.job

@@ -14,11 +14,18 @@ from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh as meshes
 from faceage_jax.models.interface import Compute, Labels, Outputs
 from faceage_jax.models.model import AgeModel, Architecture, Images
-from faceage_jax.models.weights import Arrays, Weights, learning_weights, model_with, roles
+from faceage_jax.models.weights import Arrays, Weights, blank_model, learning_weights, model_with, roles
 from faceage_jax.training import objective
+from faceage_jax.training.objective import Logs, Pooled
 from faceage_jax.training.optimizer import OptimizerSpec
 
-Logs = dict[str, Float[Array, ""]]
+
+class Recent(NamedTuple):
+    """The last training images, newest first, as the backbone saw them in their steps."""
+
+    features: Pooled
+    labels: Labels
+    filled: Bool[Array, " batch"]
 
 
 class TrainState(NamedTuple):
@@ -26,6 +33,7 @@ class TrainState(NamedTuple):
     weights: Weights
     moments: Any
     plateau: Any
+    recent: Recent | None = None
 
 
 class RunConstants(NamedTuple):
@@ -43,10 +51,20 @@ class Steps:
     compute: Compute
     optimizer: OptimizerSpec
     accumulate: int = 1
+    refit_from_steps: bool = False
+
+    @property
+    def keeps_recent(self) -> bool:
+        return self.refit_from_steps and blank_model(self.architecture).head.refit_every > 0
 
     def begin(self, weights: Weights) -> TrainState:
         moments = self.optimizer.transformation(roles(self.architecture)).init(weights.params)
-        return TrainState(jnp.int32(0), weights, moments, self.optimizer.plateau().init(jnp.zeros(())))
+        state = TrainState(jnp.int32(0), weights, moments, self.optimizer.plateau().init(jnp.zeros(())))
+        if not self.keeps_recent:
+            return state
+        model = blank_model(self.architecture)
+        count, width = model.head.refit_samples, model.backbone.width
+        return state._replace(recent=Recent(jnp.zeros((count, width)), jnp.zeros((count, 2)), jnp.zeros(count, bool)))
 
     def train(
         self, state: TrainState, batch: Batch, requests: UInt8[Array, " batch"], run: RunConstants
@@ -54,14 +72,17 @@ class Steps:
         """`requests` ride along with the batch, so that every host learns of any host's at the same step."""
         params = state.weights.params
         keys = jax.random.split(jax.random.fold_in(jax.random.key(run.seed), state.step), len(batch.labels))
-        gradients, model_state, logs = self._gradients(state.weights, batch, keys)
+        gradients, model_state, logs, features = self._gradients(state.weights, batch, keys)
         rate = self.optimizer.rate((state.step + 0.5) / run.total_steps) * state.plateau.scale
         updates, moments = self.optimizer.transformation(roles(self.architecture)).update(
             gradients, state.moments, params
         )
         weights = Weights(optax.tree.add_scale(params, rate, updates), model_state)
         logs |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients)}
-        return TrainState(state.step + 1, weights, moments, state.plateau), logs, requests.max()
+        if recent := state.recent:
+            newest = Recent(features, jnp.asarray(batch.labels), jnp.ones(len(features), bool))
+            recent = jax.tree.map(lambda new, old: jnp.concatenate([new[: len(old)], old[: -len(new)]]), newest, recent)
+        return TrainState(state.step + 1, weights, moments, state.plateau, recent), logs, requests.max()
 
     def after_validation(self, plateau: Any, error: Float[Array, ""]) -> Any:
         return self.optimizer.plateau().update((), plateau, value=error)[1]
@@ -74,29 +95,35 @@ class Steps:
         model.head.refit(outputs, labels, mask)
         return learning_weights(model).state
 
-    def _gradients(self, weights: Weights, batch: Batch, keys: Key[Array, " batch"]) -> tuple[Arrays, Arrays, Logs]:
+    def refit_on_recent(self, weights: Weights, recent: Recent) -> Arrays:
+        """Only the head runs again: as it is now, and without dropout."""
+        return self.refit(weights, self._model(weights).head(recent.features, None), recent.labels, recent.filled)
+
+    def _gradients(
+        self, weights: Weights, batch: Batch, keys: Key[Array, " batch"]
+    ) -> tuple[Arrays, Arrays, Logs, Pooled]:
         differentiate = jax.grad(self._loss, has_aux=True)
         if self.accumulate == 1:
-            gradients, (state, logs) = differentiate(weights.params, weights.state, batch, keys)
-            return gradients, state, logs
+            gradients, (state, logs, features) = differentiate(weights.params, weights.state, batch, keys)
+            return gradients, state, logs, features
 
-        def add_micro_batch(carried: tuple[Arrays, Arrays], micro: Any) -> tuple[tuple[Arrays, Arrays], Logs]:
+        def add_micro_batch(carried: tuple[Arrays, Arrays], micro: Any) -> tuple[tuple[Arrays, Arrays], Any]:
             total, state = carried
-            gradients, (state, logs) = differentiate(weights.params, state, *micro)
-            return (optax.tree.add_scale(total, 1 / self.accumulate, gradients), state), logs
+            gradients, (state, *results) = differentiate(weights.params, state, *micro)
+            return (optax.tree.add_scale(total, 1 / self.accumulate, gradients), state), results
 
         # Every n-th image, so that each micro-batch is spread over all devices and none moves.
         micros = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         start = (optax.tree.zeros_like(weights.params), weights.state)
-        (gradients, state), logs = jax.lax.scan(add_micro_batch, start, micros)
-        return gradients, state, jax.tree.map(jnp.mean, logs)
+        (gradients, state), (logs, features) = jax.lax.scan(add_micro_batch, start, micros)
+        return gradients, state, jax.tree.map(jnp.mean, logs), features.swapaxes(0, 1).reshape(len(keys), -1)
 
     def _loss(
         self, params: Arrays, state: Arrays, batch: Any, keys: Key[Array, " batch"]
-    ) -> tuple[Float[Array, ""], tuple[Arrays, Logs]]:
+    ) -> tuple[Float[Array, ""], tuple[Arrays, Logs, Pooled]]:
         model = self._model(Weights(params, state))
-        logs = objective.losses(model, batch.images, batch.labels, keys)
-        return logs["loss"], (learning_weights(model).state, logs)
+        logs, features = objective.losses(model, batch.images, batch.labels, keys)
+        return logs["loss"], (learning_weights(model).state, logs, features)
 
     def _model(self, weights: Weights) -> AgeModel:
         return model_with(self.architecture, self.compute, weights.merged())
@@ -111,6 +138,7 @@ class Compiled:
         self.after_validation = meshes.jit(steps.after_validation, mesh)
         self.outputs = meshes.jit(steps.outputs, mesh, (False, True))
         self.refit = meshes.jit(steps.refit, mesh)
+        self.refit_on_recent = meshes.jit(steps.refit_on_recent, mesh)
 
 
 @functools.cache
