@@ -96,6 +96,10 @@ class Pipeline:
 
         return self._prefetched(load, range(math.ceil(len(rows) / self.batch)))
 
+    def example(self, row: int) -> np.ndarray:
+        """One entry of a batch."""
+        return (self.features or self.picture)(row, 0)
+
     def picture(self, row: int, view: int) -> Rgb:
         """View 0 is the centre crop. The others depend on the photo alone, so that seeds and folds share them."""
         if not view:

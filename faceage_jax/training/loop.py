@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import estimate_rows, over_rows
-from faceage_jax.models.weights import Arrays, Weights, blank_model, learning_weights
+from faceage_jax.models.weights import Arrays, Weights, blank_model
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 from faceage_jax.training.job import Job
 from faceage_jax.training.monitor import Callback, Monitor
@@ -193,14 +194,15 @@ class _Loop:
         self.requests.saved()
 
     def _start(self) -> tuple[TrainState, Weights, Progress]:
-        job = self.job
+        job, blank = self.job, self.compiled.blank_state
         checkpoint = self.checkpoints.restore_newest()
         if checkpoint is None:
-            weights = mesh.to_host(hosts.together(job.first_weights))
-            return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
+            with ThreadPoolExecutor(1) as beside:  # Drawing and converting weights takes about as long as this.
+                beside.submit(self.compiled.prepare, self.config.batch, job.pipeline.example(job.train[0]))
+                weights = mesh.to_host(hosts.together(job.first_weights))
+                return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
 
-        blank = learning_weights(blank_model(job.steps.architecture))
-        layout = {"latest": jax.eval_shape(job.steps.begin, blank), "best": blank}
+        layout = {"latest": blank, "best": blank.weights}
         if missing := _by_path(layout).keys() - checkpoint.arrays.keys():
             raise UserError(f"The checkpoint lacks {min(missing)}. Resume with the versions in config.json.")
         leaves = [np.asarray(checkpoint.arrays[path], leaf.dtype) for path, leaf in _by_path(layout).items()]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key, UInt8
@@ -133,12 +134,29 @@ class Compiled:
     """`Steps` over a mesh."""
 
     def __init__(self, steps: Steps, mesh: Mesh) -> None:
+        self._steps, self._mesh = steps, mesh
         self.begin = meshes.jit(steps.begin, mesh, donate_argnums=0)
         self.train = meshes.jit(steps.train, mesh, (False, True, True, False), donate_argnums=0)
         self.after_validation = meshes.jit(steps.after_validation, mesh)
         self.outputs = meshes.jit(steps.outputs, mesh, (False, True))
         self.refit = meshes.jit(steps.refit, mesh)
         self.refit_on_recent = meshes.jit(steps.refit_on_recent, mesh)
+
+    @functools.cached_property
+    def blank_state(self) -> TrainState:
+        """With shapes in place of arrays."""
+        return self.begin.eval_shape(learning_weights(blank_model(self._steps.architecture)))
+
+    def prepare(self, batch: int, example: Any) -> Any:
+        """Compiles `train` ahead of its first call, for a batch of inputs like `example`."""
+
+        def like(leaf: Any, *rows: int) -> Any:
+            sharding = meshes.by_batch(self._mesh) if rows else meshes.replicated(self._mesh)
+            return jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype, sharding=sharding)
+
+        inputs = Batch(like(example, batch), like(np.zeros(2, np.float32), batch)), like(np.uint8(), batch)
+        state, constants = jax.tree.map(like, (self.blank_state, RunConstants(np.uint32(), np.int32())))
+        return self.train.lower(state, *inputs, constants).compile()
 
 
 @functools.cache
