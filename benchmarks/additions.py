@@ -65,11 +65,19 @@ def time_leaf_update(forest: Trainee, step_seconds: float, repeats: int) -> None
     def fit() -> None:
         jax.block_until_ready(forest.compiled.refit(forest.state.weights, *samples))
 
-    seconds = seconds_in_turns({"route": forest.route, "fit": fit}, repeats)
+    def reuse() -> None:
+        jax.block_until_ready(forest.compiled.refit_on_recent(forest.state.weights, forest.state.recent))
+
+    seconds = seconds_in_turns({"route": forest.route, "fit": fit, "reuse": reuse}, repeats)
+    reusing = statistics.median(seconds["reuse"])
+    share = reusing / (spec.update_every * step_seconds)
+    print(
+        f"  a leaf update from the last steps: {reusing:.2f} s, {share:.2%} of the {spec.update_every} steps between two"
+    )
     routing = statistics.median(seconds["route"]) * math.ceil(len(outputs) / batch)
     fitting = statistics.median(seconds["fit"])
     print(
-        f"  a leaf update: {routing:.1f} s to route {len(outputs)} images and {fitting:.2f} s to fit, "
+        f"  one from images of its own: {routing:.1f} s to route {len(outputs)} images and {fitting:.2f} s to fit, "
         f"as long as training on {(routing + fitting) / step_seconds * batch:.0f} images"
     )
 

@@ -1,5 +1,6 @@
-"""Real processes over loopback. FACEAGE_LONG_TESTS=1 runs the full forms, for both models."""
+"""Real processes over loopback. FACEAGE_LONG_TESTS=1 runs the full forms, and FACEAGE_KILLS sets how many kills."""
 
+import multiprocessing
 import os
 import random
 import resource
@@ -14,10 +15,12 @@ import pytest
 from etils import epath
 from support import metrics_of, predictions_of
 
+from faceage_jax import cli
 from faceage_jax.training.checkpoints import Checkpoints
 
 LONG = bool(os.environ.get("FACEAGE_LONG_TESTS"))
 MODELS = ["ca_xtree", "abc_swin"] if LONG else ["ca_xtree"]
+KILLS = int(os.environ.get("FACEAGE_KILLS", 100 if LONG else 2))
 TIMEOUT = 600
 
 
@@ -36,18 +39,22 @@ def flags(model, workdir, batch=32, epochs=2):
     ]
 
 
+def joining(processes):
+    """Each process's flags."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", f"--num_processes={processes}"]
+    return lambda index: [*shared, f"--process_id={index}"] if processes > 1 else []
+
+
 @pytest.fixture(scope="module")
 def start():
     """Starts a run's processes, and ends any that a failing test leaves behind."""
     started = []
 
     def start(arguments, processes=1, devices=1, own=lambda index: [], **options):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            join = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", f"--num_processes={processes}"]
-        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+        join, environment = joining(processes), os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
         for index in range(processes):
-            command = [sys.executable, "-m", "faceage_jax.main", *arguments, *own(index)]
-            command += [*join, f"--process_id={index}"] if processes > 1 else []
+            command = [sys.executable, "-m", "faceage_jax.main", *arguments, *own(index), *join(index)]
             started.append(subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **options))
         return started[-processes:]
 
@@ -122,25 +129,76 @@ def test_sigterm_to_one_host_saves_for_another_layout(ten_steps, start, tmp_path
     assert_close(tmp_path, reference)
 
 
+def end_all(processes):
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join()
+
+
+@pytest.fixture
+def fork():
+    """Starts a run's processes from one that has done the imports, which are half of a start and write nothing."""
+    context, started = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["faceage_jax.commands.train"])
+
+    def fork(arguments, processes):
+        join = joining(processes)
+        for index in range(processes):
+            started.append(context.Process(target=cli.main, args=[["train", *arguments, *join(index)]]))
+            started[-1].start()
+        return started[-processes:]
+
+    yield fork
+    end_all(started)
+
+
+def statuses(processes):
+    for process in processes:
+        process.join(TIMEOUT)
+    return {process.exitcode for process in processes}
+
+
 @pytest.mark.parametrize("model", MODELS)
-def test_a_run_killed_again_and_again_ends_bit_identical(model, start, tmp_path):
-    kills, chance = 10 if LONG else 2, random.Random(0)
-    alone, killed = tmp_path / "alone", tmp_path / "killed"
-    default_recipe = f"--config={model}:res=28,epochs={2 + kills}"
-    finish(start([default_recipe, f"--workdir={alone}"]))
+def test_a_run_killed_again_and_again_ends_bit_identical(model, fork, tmp_path):
+    """Under the default recipe. Each kill is of a random one of the processes."""
+    alone, killed, chance = tmp_path / "alone", tmp_path / "killed", random.Random(0)
+    hosts, epochs = 2 if LONG else 1, 2 + KILLS // 2
+    config, last_step = f"--config={model}:res=28,epochs={epochs}", 27 * epochs
+    assert statuses(fork([config, f"--workdir={alone}"], hosts)) == {0}
     # Saving by the clock, about as often as it can.
-    arguments = [default_recipe, f"--workdir={killed}", "--config.runtime.checkpoint_minutes=0.001"]
-    for kill in range(kills):
-        before, (process,) = newest_step(killed), start(arguments)
-        target = before + chance.randint(1, 15)
-        wait_until(lambda: newest_step(killed) >= target, process)  # noqa: B023
-        if kill % 3 == 0:  # In the middle of a save.
-            wait_until(lambda: any(killed.glob("checkpoints/*tmp*")), process)
+    arguments = [config, f"--workdir={killed}", "--config.runtime.checkpoint_minutes=0.001"]
+    moments, to_first_save = ["saving", "stepping", "starting", "stepping"], 0
+    for kill in range(KILLS):
+        before, began, processes = newest_step(killed), time.monotonic(), fork(arguments, hosts)
+        moment = "concluding" if LONG and kill == KILLS - 1 else moments[kill % 4]
+
+        def wait_for(condition, processes=processes, began=began):
+            while not condition():
+                assert all(process.is_alive() for process in processes) and time.monotonic() < began + 6 * TIMEOUT
+                time.sleep(0.002)
+
+        if moment == "starting":
+            time.sleep(chance.uniform(0, to_first_save))
         else:
-            time.sleep(chance.uniform(0, 0.2))
-        process.send_signal(signal.SIGTERM if kill % 2 else signal.SIGKILL)
-        finish([process], 75 if kill % 2 else -signal.SIGKILL)
-    finish(start(arguments))
+            wait_for(lambda before=before: newest_step(killed) > before)
+            to_first_save = time.monotonic() - began
+            target = last_step if moment == "concluding" else before + chance.randint(1, 12)
+            wait_for(lambda target=target: newest_step(killed) >= target)
+            time.sleep(chance.uniform(0, 0.1))
+        if moment == "saving":
+            wait_for(lambda: any(killed.glob("checkpoints/*tmp*")))
+        victim = chance.choice(processes)
+        if moment == "stepping" and kill % 8 == 1:
+            victim.terminate()
+            assert statuses(processes) == {75}
+        else:
+            victim.kill()
+            assert statuses([victim]) == {-signal.SIGKILL}
+            time.sleep(chance.uniform(0, 0.3))  # Until the scheduler ends the rest.
+            end_all(processes)
+        print(f"kill {kill}, {moment}: steps {before} to {newest_step(killed)} of {last_step}")
+    assert statuses(fork(arguments, hosts)) == {0}
     ours, theirs = last_state(killed), last_state(alone)
     assert ours.progress == theirs.progress
     assert {name: array.tobytes() for name, array in ours.arrays.items()} == {

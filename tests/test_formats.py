@@ -2,6 +2,7 @@
 
 `format_1.json` holds what that version wrote. The weights are too large to keep, so they follow from their names.
 `format_1.tar.xz` holds whole folders that it wrote: data sets of drawn faces, finished runs and a half-done one.
+`format_2_runs.tar.xz` holds what version 2 made of one of those sets: a finished run, and a half-done one in `runs/`.
 """
 
 import hashlib
@@ -102,6 +103,31 @@ def test_folds_of_age_groups_go_on_and_pool_with_the_finished_one(old, faceage):
     status, out, err = faceage(*command("evaluate", "adience", old / "adience"), "--folds=2")
     assert (status, "2 of 5 folds" in out) == (0, True), err
     assert all(now.items() >= then.items() for now, then in zip(predictions_of(old / "adience"), before, strict=False))
+
+
+@pytest.fixture
+def second(old, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "format_2_runs.tar.xz", old, filter="data")
+    monkeypatch.chdir(old)
+    return old / "format_2/finished", *(old / "runs").iterdir()
+
+
+def test_a_finished_run_of_format_2_is_shown_and_left_alone(second, faceage):
+    before = snapshot(finished := second[0])
+    status, out, _ = faceage(*command("train", "old", finished))
+    assert (status, snapshot(finished)) == (0, before)
+    assert f"MAE {metrics_of(finished)['test']['mae']:.2f}" in out
+    assert "refit_from_steps" in faceage(*command("train", "old", finished), "--config.refit_from_steps=true")[2]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_half_done_run_of_format_2_ends_as_it_would_have_on_any_machine(second, faceage, monkeypatch, named):
+    finished, half = second
+    monkeypatch.setattr("faceage_jax.experiments.machine.batch", lambda *_: 64)
+    assert faceage(*command("train", "old", half)[: 4 if named else 3])[0] == 0
+    assert (list(half.parent.iterdir()), metrics_of(half)["resumed_from_step"]) == ([half], 3)
+    ours, theirs = ([float(row["predicted_age"]) for row in predictions_of(run)] for run in (half, finished))
+    assert ours == pytest.approx(theirs, abs=0.01)
 
 
 def test_what_an_old_model_saw_stays_out_of_a_score(old, faceage):

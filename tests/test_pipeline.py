@@ -1,13 +1,19 @@
 import dataclasses
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
 
 import cv2
 import numpy as np
 import pytest
 
-from faceage_jax.data import dataset, demo
+from faceage_jax.data import dataset, demo, input_processes
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.shards import FaceSource
+from faceage_jax.distributed import mesh
 from faceage_jax.faces.align import model_input
 
 EVERYTHING = Augmentation(rotate=5, zoom=0.1, light=0.2, grey=0.3)
@@ -41,6 +47,55 @@ def test_a_batch_depends_on_seed_and_step_alone(pipeline):
     shares = [training(dataclasses.replace(pipeline, host=host, hosts=2, workers=3), range(4, 6))[0] for host in (0, 1)]
     np.testing.assert_array_equal(np.concatenate(shares, 1), images[4:])
     assert (training(pipeline, range(6), seed=1)[0] != images).any()
+
+
+def test_processes_make_the_same_batches_as_threads(pipeline):
+    second_host = dataclasses.replace(pipeline, host=1, hosts=2)
+    ours = training(dataclasses.replace(second_host, processes=2), range(3, 10))
+    for part, expected in zip(ours, training(second_host, range(3, 10)), strict=True):
+        np.testing.assert_array_equal(part, expected)
+    assert not multiprocessing.active_children()
+
+
+def test_a_failure_in_a_process_is_the_trainers_own():
+    def load(step):
+        if step == 1:
+            raise dataset.Damaged("shards", "a test")
+        return [os.getpid()]
+
+    with input_processes.loaded(load, range(3), 1) as batches:
+        assert next(batches) != [os.getpid()]
+        with pytest.raises(dataset.Damaged, match="a test"):
+            next(batches)
+
+
+UNGUARDED = """
+import os, signal
+from faceage_jax.data import input_processes
+
+print("began", flush=True)
+signal.signal(signal.SIGTERM, lambda *_: None)
+with input_processes.loaded(lambda step: [step], range(99), 1) as batches:
+    os.killpg(0, signal.SIGTERM)
+    print(*(next(batches)[0] for _ in range(9)), flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_processes_need_no_main_guard_outlast_sigterm_and_die_with_the_trainer(tmp_path):
+    (script := tmp_path / "script.py").write_text(UNGUARDED)
+    # The output ends only once every process that shares it has.
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, start_new_session=True, timeout=300)
+    assert (done.returncode, done.stdout) == (-signal.SIGKILL, "began\n0 1 2 3 4 5 6 7 8\n"), done.stderr
+
+
+def test_batches_are_sent_ahead_in_order():
+    drawn = iter(np.arange(12).reshape(6, 2))
+    sent = mesh.sent_ahead(drawn, 2)
+    assert [next(sent).tolist() for _ in range(2)] == [[0, 1], [2, 3]]
+    sent.close()
+    assert next(drawn).tolist() == [8, 9]  # Two more were on their way.
+    assert [batch.tolist() for batch in mesh.sent_ahead(drawn, 2)] == [[10, 11]]
 
 
 @pytest.mark.parametrize("hosts", [1, 2, 4])

@@ -3,15 +3,17 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from support import ABC_SWIN, CA_XTREE
+from flax import nnx
+from support import ABC_SWIN, CA_XTREE, normal
 
+from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import make_plan
+from faceage_jax.experiments.plan import make_plan, steps_of
 from faceage_jax.models.interface import Compute
-from faceage_jax.models.weights import blank_model, weights_of
+from faceage_jax.models.weights import Weights, blank_model, weights_of
 from faceage_jax.training.step import RunConstants, compiled
 
 RANDOM = np.random.default_rng(0)
@@ -58,6 +60,27 @@ def test_bfloat16_keeps_float32_weights_and_the_optimiser_leaves_the_trees_alone
     assert (
         "micro-batch of 32" in dataclasses.replace(plan, steps=dataclasses.replace(plan.steps, accumulate=2)).notes()[0]
     )
+
+
+def test_the_leaves_are_fitted_to_the_images_of_the_last_steps():
+    # Only the head learns, so its inputs are the features themselves.
+    steps = steps_of(load_config(f"{CA_XTREE},train_blocks=0", {"model.forest.update_samples": 12}), AgeScale())
+    steps = dataclasses.replace(steps, accumulate=2)
+    functions, model = compiled(steps), blank_model(steps.architecture)
+    head = weights_of(steps.architecture.head.build(model.backbone.width, AgeScale(), nnx.Rngs(0)))
+    weights = Weights(*({f"head.{name}": array for name, array in part.items()} for part in head))
+    state, seen = functions.begin(mesh.replicate(weights)), []
+    for step, count in enumerate((8, 12)):
+        batch = Batch(normal(step, 8, model.backbone.width), BATCH.labels + step)
+        seen.insert(0, batch)
+        state, *_ = functions.train(state, batch, *OTHER_INPUTS)
+        features, labels = (np.concatenate(parts)[:count] for parts in zip(*seen, strict=True))
+        outputs = functions.outputs(state.weights, features)
+        expected = functions.refit(state.weights, outputs, labels, np.ones(count, bool))
+        fitted = functions.refit_on_recent(state.weights, state.recent)
+        assert (expected["head.leaf_mean"] != state.weights.state["head.leaf_mean"]).any()
+        for name, array in expected.items():
+            np.testing.assert_allclose(fitted[name], array, atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE])

@@ -152,7 +152,8 @@ def test_a_second_live_run_is_refused(demo_run, faceage):
 def test_the_test_score_can_wait(demo_run, faceage, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "steps_ahead", lambda: 1)  # As on an accelerator; that changes nothing either.
     command = "train", f"--config={CA_XTREE}", f"--workdir={tmp_path}"
-    faceage(*command, "--config.runtime.score_test=false", "--config.runtime.profile_steps=1")
+    runtime = ("score_test=false", "profile_steps=1", "input_processes=1")
+    faceage(*command, *(f"--config.runtime.{setting}" for setting in runtime))
     assert "test" not in metrics_of(tmp_path)
     assert not (tmp_path / "predictions.csv").exists()
     assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))

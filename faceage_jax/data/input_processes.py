@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import multiprocessing
 import multiprocessing.resource_tracker
+import operator
 import os
 import signal
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import cv2
@@ -19,28 +21,36 @@ from faceage_jax.errors import UserError
 
 Loaded = TypeVar("Loaded")
 
-BATCHES_HELD = 5  # By each process at most, in shared memory: in its hands, in Grain's queues, and being freed.
+BATCHES_HELD = 5  # By each process at most, and by the trainer, in shared memory.
 
 
 @contextlib.contextmanager
 def loaded(load: Callable[[int], Loaded], steps: range, processes: int) -> Iterator[Iterator[Loaded]]:
     """`load` of each step, in order."""
 
-    def attempt(step: int) -> Loaded | None:
+    def attempt(step: int) -> list[Loaded]:
         try:
-            return load(step)
+            return [load(step)]
         except (UserError, OSError):  # Not all survive pickling, so the trainer repeats the step and gets its own.
-            return None
+            return []
 
-    processes = min(processes, len(steps))
-    in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    source = grain.MapDataset.range(steps.start, steps.stop).map(lambda step: [attempt(step)]).to_iter_dataset(in_turn)
-    options = grain.MultiprocessingOptions(num_workers=processes, per_worker_buffer_size=1)
-    with contextlib.ExitStack() as undo:
-        with _spawning():
-            results = undo.enter_context(contextlib.closing(iter(source.mp_prefetch(options, _begin_work))))
-            started = iter(list(itertools.islice(results, processes)))  # One from each.
-        yield (batch or load(step) for step, (batch,) in zip(steps, itertools.chain(started, results), strict=True))
+    def reader(own: range) -> grain.DatasetIterator[list[Loaded]]:
+        in_turn = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        source = grain.MapDataset.range(own.start, own.stop, own.step).map(attempt).to_iter_dataset(in_turn)
+        return iter(source.mp_prefetch(grain.MultiprocessingOptions(num_workers=1), _begin_work))
+
+    # A reader for each process, since one reader would stop dozens of them in turn, at a second each.
+    readers = [reader(steps[first::processes]) for first in range(min(processes, len(steps)))]
+    with ThreadPoolExecutor(len(readers)) as at_once:
+        try:
+            with _spawning():
+                started = iter(list(at_once.map(next, readers)))
+            results = itertools.chain(started, map(next, itertools.cycle(readers)))
+            batches = (result[0] if result else load(step) for step, result in zip(steps, results, strict=False))
+            with contextlib.closing(batches):
+                yield batches
+        finally:
+            list(at_once.map(operator.methodcaller("close"), readers))
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def input_processes(config: ConfigDict, images: int) -> int:
     if not wanted or config.train_blocks != "all" or sys.platform != "linux":
         return 0
     # A process that writes to full shared memory dies, and a container has 64 MB unless it is given more.
-    needed = wanted * BATCHES_HELD * config.batch * share * 3 * config.res**2
+    needed = (wanted + 1) * BATCHES_HELD * config.batch * share * 3 * config.res**2
     if shutil.disk_usage("/dev/shm").free < needed:
         log.warning("Threads make the input. Processes are faster, and need %.1f GB free in /dev/shm.", needed / 1e9)
         return 0

@@ -97,7 +97,9 @@ class _Loop:
             contextlib.closing(mesh.sent_ahead(batches, 2 * steps_ahead())) as sent,
         ):
             for step, batch in self.monitor.timed_input(sent):
-                self.state, *report = self.compiled.train(self.state, batch, requests[self.requests.current()], constants)
+                self.state, *report = self.compiled.train(
+                    self.state, batch, requests[self.requests.current()], constants
+                )
                 self.in_flight.append(report)
                 self._after_step(step + 1)
         self.checkpoints.wait()
