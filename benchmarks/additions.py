@@ -71,9 +71,7 @@ def time_leaf_update(forest: Trainee, step_seconds: float, repeats: int) -> None
     seconds = seconds_in_turns({"route": forest.route, "fit": fit, "reuse": reuse}, repeats)
     reusing = statistics.median(seconds["reuse"])
     share = reusing / (spec.update_every * step_seconds)
-    print(
-        f"  a leaf update from the last steps: {reusing:.2f} s, {share:.2%} of the {spec.update_every} steps between two"
-    )
+    print(f"  a leaf update from the last steps: {reusing:.2f} s, {share:.2%} of {spec.update_every} steps")
     routing = statistics.median(seconds["route"]) * math.ceil(len(outputs) / batch)
     fitting = statistics.median(seconds["fit"])
     print(

@@ -123,7 +123,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         plateau_checks=1,
     )
     config.refit_before_validation = False  # For a head with a periodic update, such as the forest.
-    config.refit_from_steps = False  # That update reuses the last steps' features, and draws no images of its own.
+    config.refit_from_steps = False  # Until the last step, that update reuses recent features and draws no images.
     config.augment = dict(rotate=0.0, zoom=0.0, light=0.0, grey=0.0)
     config.face_zoom = 1.0  # Above 1, the model sees a closer crop of each aligned face.
 

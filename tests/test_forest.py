@@ -98,6 +98,16 @@ def test_the_leaf_update_never_lowers_the_likelihood(seed):
     assert (likelihood[-1] > likelihood[0]).all()
 
 
+@pytest.mark.parametrize("width", [0, 12])
+def test_the_head_updates_its_leaves_alike_with_and_without_a_range_among_the_labels(width):
+    head, outputs = forest(AgeScale(0, 100), trees=2, depth=2), normal(0, 40, 128)
+    labels = np.arange(40, dtype=np.float32)[:, None].repeat(2, 1)
+    labels[7, 1] += width
+    expected = update(head.leaves, head.log_leaf_weights(outputs), labels / 100, np.ones(40, bool), 20, 0.005**2)
+    head.refit(outputs, labels, np.ones(40, bool))
+    np.testing.assert_allclose(head.leaves, expected, atol=1e-5)
+
+
 def test_saturated_routing_empty_leaves_and_a_single_age():
     head, outputs, ages = forest(), np.full((3, 128), 1e6, np.float32), np.full(3, 25, np.float32)
     before = np.array(head.leaves)

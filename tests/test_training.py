@@ -63,6 +63,13 @@ def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, monkeypatch):
     assert [(kept == epoch).all() for epoch in weights] == [False, True, False, False]
 
 
+def test_the_tuned_forest_draws_images_only_for_its_last_update(tmp_path, monkeypatch):
+    steps, draw = [], loop._Loop._refit_on_a_draw
+    monkeypatch.setattr(loop._Loop, "_refit_on_a_draw", lambda self: steps.append(self.progress.step) or draw(self))
+    faceage_jax.train(f"{CA_XTREE},epochs=2", workdir=tmp_path)
+    assert steps == [54]  # And not 27 or 50.
+
+
 def test_the_papers_schedule_can_reach_its_floor_in_its_15_epochs(tmp_path, monkeypatch):
     monkeypatch.setattr(Job, "validation_misses", lambda job, _: np.ones(len(job.val)))  # It never improves.
     rates = []

@@ -5,6 +5,7 @@ import copy
 import logging
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 from etils import epath
@@ -18,7 +19,11 @@ from faceage_jax.scoring import results
 
 _FLOPS_PER_CORE = 65e9  # By the count below, between what Swin-T and ResNeXt-50 reach with AVX2.
 _TOO_MANY_HOURS, _BEARABLE_HOURS = 24, 12
-_SMALLER = ({"res": 112}, {"size": "tiny", "res": 112}, {"size": "nano", "res": 56, "init": "random"})
+_SMALLER: list[dict[str, Any]] = [
+    {"res": 112},
+    {"size": "tiny", "res": 112},
+    {"size": "nano", "res": 56, "init": "random"},
+]
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +45,7 @@ def warn_of_days(plan: Plan, workdirs: Mapping[int, epath.Path]) -> None:
 def _advice(plan: Plan, per_epoch: int) -> str:
     """Published weights for fewer epochs come before a `nano` model, which has none."""
     options = []
-    for choices in _SMALLER:
+    for choices in _SMALLER[:1] if plan.start.trained else _SMALLER:  # A trained model has its size.
         config = copy.deepcopy(plan.config)
         config.update(choices, res=min(config.res, choices["res"]))
         with contextlib.suppress(UserError):  # Not every backbone has each size.

@@ -152,7 +152,10 @@ class _Loop:
 
     def _refit(self) -> None:
         weights, recent = self.state.weights, self.state.recent
-        state = self.compiled.refit_on_recent(weights, recent) if recent else self._refit_on_a_draw()
+        if recent and self.progress.step < self.steps.stop:
+            state = self.compiled.refit_on_recent(weights, recent)
+        else:  # The last update always draws: images as `predict` sees them make for a better fit than augmented ones.
+            state = self._refit_on_a_draw()
         self.state = self.state._replace(weights=weights._replace(state=jax.block_until_ready(state)))
 
     def _refit_on_a_draw(self) -> Arrays:

@@ -128,8 +128,15 @@ class ForestHead(Head):
 
     def refit(self, outputs: Outputs, labels: Labels, mask: Bool[Array, " batch"]) -> None:
         weights, rounds = self.log_leaf_weights(outputs), self.spec.update_rounds
-        targets = soft_trees.Targets(labels / self.unit, bins_inside(labels, self.scale), self.scale.bins / self.unit)
-        leaves = soft_trees.update_leaves(self.leaves, weights, targets, mask, rounds, self.variance_floor)
+        before, inside, bins = self.leaves, bins_inside(labels, self.scale), self.scale.bins / self.unit
+
+        def update(over: slice) -> soft_trees.Leaves:
+            targets = soft_trees.Targets(labels / self.unit, inside[:, over], bins[over])
+            return soft_trees.update_leaves(before, weights, targets, mask, rounds, self.variance_floor)
+
+        # Sharing ranges out over the bins is most of the work, and exact ages need none of it.
+        has_ranges = (labels[:, 0] < labels[:, 1]).any()
+        leaves = jax.lax.cond(has_ranges, lambda: update(slice(None)), lambda: update(slice(0)))
         self.leaf_mean.set_value(leaves.mean)
         self.leaf_variance.set_value(leaves.variance)
 
