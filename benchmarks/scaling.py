@@ -58,6 +58,7 @@ def main() -> None:
     counts = [int(count) for count in args.devices.split(",")]
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", max(counts))
+    jax.config.update("jax_disable_most_optimizations", True)  # Of machine code, which never runs here.
     print("| Model | Devices | Batch | State and input, MB | Scratch, MB | Payload, MB | Collectives | Ring, ms |")
     print("|---" * 8 + "|")
     for name in args.configs.split(","):

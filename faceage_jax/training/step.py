@@ -82,7 +82,7 @@ class Steps:
         logs |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients)}
         if recent := state.recent:
             newest = Recent(features, jnp.asarray(batch.labels), jnp.ones(len(features), bool))
-            recent = jax.tree.map(lambda new, old: jnp.concatenate([new[: len(old)], old[: -len(new)]]), newest, recent)
+            recent = jax.tree.map(_put_in_front, newest, recent)
         return TrainState(state.step + 1, weights, moments, state.plateau, recent), logs, requests.max()
 
     def after_validation(self, plateau: Any, error: Float[Array, ""]) -> Any:
@@ -128,6 +128,12 @@ class Steps:
 
     def _model(self, weights: Weights) -> AgeModel:
         return model_with(self.architecture, self.compute, weights.merged())
+
+
+def _put_in_front(new: Array, old: Array) -> Array:
+    """This takes one collective, where joining the sharded rows to the others takes up to five."""
+    room = jnp.concatenate([jnp.zeros(new.shape, new.dtype), old])
+    return jax.lax.dynamic_update_slice_in_dim(room, new, 0, 0)[: len(old)]
 
 
 class Compiled:
