@@ -63,6 +63,13 @@ def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, monkeypatch):
     assert [(kept == epoch).all() for epoch in weights] == [False, True, False, False]
 
 
+def test_the_tuned_forest_draws_images_only_for_its_last_update(tmp_path, monkeypatch):
+    steps, draw = [], loop._Loop._refit_on_a_draw
+    monkeypatch.setattr(loop._Loop, "_refit_on_a_draw", lambda self: steps.append(self.progress.step) or draw(self))
+    faceage_jax.train(f"{CA_XTREE},epochs=2", workdir=tmp_path)
+    assert steps == [54]  # And not 27 or 50.
+
+
 def test_the_papers_schedule_can_reach_its_floor_in_its_15_epochs(tmp_path, monkeypatch):
     monkeypatch.setattr(Job, "validation_misses", lambda job, _: np.ones(len(job.val)))  # It never improves.
     rates = []
@@ -152,7 +159,8 @@ def test_a_second_live_run_is_refused(demo_run, faceage):
 def test_the_test_score_can_wait(demo_run, faceage, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "steps_ahead", lambda: 1)  # As on an accelerator; that changes nothing either.
     command = "train", f"--config={CA_XTREE}", f"--workdir={tmp_path}"
-    faceage(*command, "--config.runtime.score_test=false", "--config.runtime.profile_steps=1")
+    runtime = ("score_test=false", "profile_steps=1", "input_processes=1")
+    faceage(*command, *(f"--config.runtime.{setting}" for setting in runtime))
     assert "test" not in metrics_of(tmp_path)
     assert not (tmp_path / "predictions.csv").exists()
     assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))

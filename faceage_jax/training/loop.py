@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import estimate_rows, over_rows
-from faceage_jax.models.weights import Weights, blank_model, learning_weights
+from faceage_jax.models.weights import Arrays, Weights, blank_model
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 from faceage_jax.training.job import Job
 from faceage_jax.training.monitor import Callback, Monitor
@@ -90,10 +91,16 @@ class _Loop:
     def run(self) -> Fitted:
         job, config = self.job, self.config
         constants = mesh.replicate(RunConstants(np.uint32(config.seed), np.int32(self.steps.stop)))
-        with job.pipeline.training(job.train, job.targets, self.steps, config.seed) as batches:
-            for step, batch in self.monitor.timed_input(batches):
-                requests = np.full(len(batch.labels), self.requests.current(), np.uint8)
-                self.state, *report = self.compiled.train(self.state, *mesh.shard((batch, requests)), constants)
+        share = config.batch // jax.process_count()
+        requests = {request: mesh.shard(np.full(share, request, np.uint8)) for request in Request}
+        with (
+            job.pipeline.training(job.train, job.targets, self.steps, config.seed) as batches,
+            contextlib.closing(mesh.sent_ahead(batches, 2 * steps_ahead())) as sent,
+        ):
+            for step, batch in self.monitor.timed_input(sent):
+                self.state, *report = self.compiled.train(
+                    self.state, batch, requests[self.requests.current()], constants
+                )
                 self.in_flight.append(report)
                 self._after_step(step + 1)
         self.checkpoints.wait()
@@ -145,14 +152,21 @@ class _Loop:
         return highest
 
     def _refit(self) -> None:
+        weights, recent = self.state.weights, self.state.recent
+        if recent and self.progress.step < self.steps.stop:
+            state = self.compiled.refit_on_recent(weights, recent)
+        else:  # The last update always draws: images as `predict` sees them make for a better fit than augmented ones.
+            state = self._refit_on_a_draw()
+        self.state = self.state._replace(weights=weights._replace(state=jax.block_until_ready(state)))
+
+    def _refit_on_a_draw(self) -> Arrays:
         wanted, train = self.head.refit_samples, self.job.train
         rows = np.random.default_rng([self.config.seed, self.progress.step, 1]).permutation(train)[:wanted]
         outputs = over_rows(functools.partial(self.compiled.outputs, self.state.weights), self.job.pipeline, rows)
         # Padded to one length, so that a small fold compiles nothing new.
         padded = np.arange(wanted) % len(rows)
         samples = outputs[padded], self.job.targets[rows][padded], np.arange(wanted) < len(rows)
-        state = self.compiled.refit(self.state.weights, *mesh.replicate(samples))
-        self.state = self.state._replace(weights=self.state.weights._replace(state=state))
+        return self.compiled.refit(self.state.weights, *mesh.replicate(samples))
 
     def _validate(self) -> Estimate:
         job = self.job
@@ -189,14 +203,15 @@ class _Loop:
         self.requests.saved()
 
     def _start(self) -> tuple[TrainState, Weights, Progress]:
-        job = self.job
+        job, blank = self.job, self.compiled.blank_state
         checkpoint = self.checkpoints.restore_newest()
         if checkpoint is None:
-            weights = mesh.to_host(hosts.together(job.first_weights))
-            return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
+            with ThreadPoolExecutor(1) as beside:  # Drawing and converting weights takes about as long as this.
+                beside.submit(self.compiled.prepare, self.config.batch, job.pipeline.example(job.train[0]))
+                weights = mesh.to_host(hosts.together(job.first_weights))
+                return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
 
-        blank = learning_weights(blank_model(job.steps.architecture))
-        layout = {"latest": jax.eval_shape(job.steps.begin, blank), "best": blank}
+        layout = {"latest": blank, "best": blank.weights}
         if missing := _by_path(layout).keys() - checkpoint.arrays.keys():
             raise UserError(f"The checkpoint lacks {min(missing)}. Resume with the versions in config.json.")
         leaves = [np.asarray(checkpoint.arrays[path], leaf.dtype) for path, leaf in _by_path(layout).items()]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key, UInt8
@@ -14,11 +15,18 @@ from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh as meshes
 from faceage_jax.models.interface import Compute, Labels, Outputs
 from faceage_jax.models.model import AgeModel, Architecture, Images
-from faceage_jax.models.weights import Arrays, Weights, learning_weights, model_with, roles
+from faceage_jax.models.weights import Arrays, Weights, blank_model, learning_weights, model_with, roles
 from faceage_jax.training import objective
+from faceage_jax.training.objective import Logs, Pooled
 from faceage_jax.training.optimizer import OptimizerSpec
 
-Logs = dict[str, Float[Array, ""]]
+
+class Recent(NamedTuple):
+    """The last training images, newest first, as the backbone saw them in their steps."""
+
+    features: Pooled
+    labels: Labels
+    filled: Bool[Array, " batch"]
 
 
 class TrainState(NamedTuple):
@@ -26,6 +34,7 @@ class TrainState(NamedTuple):
     weights: Weights
     moments: Any
     plateau: Any
+    recent: Recent | None = None
 
 
 class RunConstants(NamedTuple):
@@ -43,10 +52,20 @@ class Steps:
     compute: Compute
     optimizer: OptimizerSpec
     accumulate: int = 1
+    refit_from_steps: bool = False
+
+    @property
+    def keeps_recent(self) -> bool:
+        return self.refit_from_steps and blank_model(self.architecture).head.refit_every > 0
 
     def begin(self, weights: Weights) -> TrainState:
         moments = self.optimizer.transformation(roles(self.architecture)).init(weights.params)
-        return TrainState(jnp.int32(0), weights, moments, self.optimizer.plateau().init(jnp.zeros(())))
+        state = TrainState(jnp.int32(0), weights, moments, self.optimizer.plateau().init(jnp.zeros(())))
+        if not self.keeps_recent:
+            return state
+        model = blank_model(self.architecture)
+        count, width = model.head.refit_samples, model.backbone.width
+        return state._replace(recent=Recent(jnp.zeros((count, width)), jnp.zeros((count, 2)), jnp.zeros(count, bool)))
 
     def train(
         self, state: TrainState, batch: Batch, requests: UInt8[Array, " batch"], run: RunConstants
@@ -54,14 +73,17 @@ class Steps:
         """`requests` ride along with the batch, so that every host learns of any host's at the same step."""
         params = state.weights.params
         keys = jax.random.split(jax.random.fold_in(jax.random.key(run.seed), state.step), len(batch.labels))
-        gradients, model_state, logs = self._gradients(state.weights, batch, keys)
+        gradients, model_state, logs, features = self._gradients(state.weights, batch, keys)
         rate = self.optimizer.rate((state.step + 0.5) / run.total_steps) * state.plateau.scale
         updates, moments = self.optimizer.transformation(roles(self.architecture)).update(
             gradients, state.moments, params
         )
         weights = Weights(optax.tree.add_scale(params, rate, updates), model_state)
         logs |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients)}
-        return TrainState(state.step + 1, weights, moments, state.plateau), logs, requests.max()
+        if recent := state.recent:
+            newest = Recent(features, jnp.asarray(batch.labels), jnp.ones(len(features), bool))
+            recent = jax.tree.map(_put_in_front, newest, recent)
+        return TrainState(state.step + 1, weights, moments, state.plateau, recent), logs, requests.max()
 
     def after_validation(self, plateau: Any, error: Float[Array, ""]) -> Any:
         return self.optimizer.plateau().update((), plateau, value=error)[1]
@@ -74,43 +96,73 @@ class Steps:
         model.head.refit(outputs, labels, mask)
         return learning_weights(model).state
 
-    def _gradients(self, weights: Weights, batch: Batch, keys: Key[Array, " batch"]) -> tuple[Arrays, Arrays, Logs]:
+    def refit_on_recent(self, weights: Weights, recent: Recent) -> Arrays:
+        """Only the head runs again: as it is now, and without dropout."""
+        return self.refit(weights, self._model(weights).head(recent.features, None), recent.labels, recent.filled)
+
+    def _gradients(
+        self, weights: Weights, batch: Batch, keys: Key[Array, " batch"]
+    ) -> tuple[Arrays, Arrays, Logs, Pooled]:
         differentiate = jax.grad(self._loss, has_aux=True)
         if self.accumulate == 1:
-            gradients, (state, logs) = differentiate(weights.params, weights.state, batch, keys)
-            return gradients, state, logs
+            gradients, (state, logs, features) = differentiate(weights.params, weights.state, batch, keys)
+            return gradients, state, logs, features
 
-        def add_micro_batch(carried: tuple[Arrays, Arrays], micro: Any) -> tuple[tuple[Arrays, Arrays], Logs]:
+        def add_micro_batch(carried: tuple[Arrays, Arrays], micro: Any) -> tuple[tuple[Arrays, Arrays], Any]:
             total, state = carried
-            gradients, (state, logs) = differentiate(weights.params, state, *micro)
-            return (optax.tree.add_scale(total, 1 / self.accumulate, gradients), state), logs
+            gradients, (state, *results) = differentiate(weights.params, state, *micro)
+            return (optax.tree.add_scale(total, 1 / self.accumulate, gradients), state), results
 
         # Every n-th image, so that each micro-batch is spread over all devices and none moves.
         micros = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         start = (optax.tree.zeros_like(weights.params), weights.state)
-        (gradients, state), logs = jax.lax.scan(add_micro_batch, start, micros)
-        return gradients, state, jax.tree.map(jnp.mean, logs)
+        (gradients, state), (logs, features) = jax.lax.scan(add_micro_batch, start, micros)
+        return gradients, state, jax.tree.map(jnp.mean, logs), features.swapaxes(0, 1).reshape(len(keys), -1)
 
     def _loss(
         self, params: Arrays, state: Arrays, batch: Any, keys: Key[Array, " batch"]
-    ) -> tuple[Float[Array, ""], tuple[Arrays, Logs]]:
+    ) -> tuple[Float[Array, ""], tuple[Arrays, Logs, Pooled]]:
         model = self._model(Weights(params, state))
-        logs = objective.losses(model, batch.images, batch.labels, keys)
-        return logs["loss"], (learning_weights(model).state, logs)
+        logs, features = objective.losses(model, batch.images, batch.labels, keys)
+        return logs["loss"], (learning_weights(model).state, logs, features)
 
     def _model(self, weights: Weights) -> AgeModel:
         return model_with(self.architecture, self.compute, weights.merged())
+
+
+def _put_in_front(new: Array, old: Array) -> Array:
+    """This takes one collective, where joining the sharded rows to the others takes up to five."""
+    room = jnp.concatenate([jnp.zeros(new.shape, new.dtype), old])
+    return jax.lax.dynamic_update_slice_in_dim(room, new, 0, 0)[: len(old)]
 
 
 class Compiled:
     """`Steps` over a mesh."""
 
     def __init__(self, steps: Steps, mesh: Mesh) -> None:
+        self._steps, self._mesh = steps, mesh
         self.begin = meshes.jit(steps.begin, mesh, donate_argnums=0)
         self.train = meshes.jit(steps.train, mesh, (False, True, True, False), donate_argnums=0)
         self.after_validation = meshes.jit(steps.after_validation, mesh)
         self.outputs = meshes.jit(steps.outputs, mesh, (False, True))
         self.refit = meshes.jit(steps.refit, mesh)
+        self.refit_on_recent = meshes.jit(steps.refit_on_recent, mesh)
+
+    @functools.cached_property
+    def blank_state(self) -> TrainState:
+        """With shapes in place of arrays."""
+        return self.begin.eval_shape(learning_weights(blank_model(self._steps.architecture)))
+
+    def prepare(self, batch: int, example: Any) -> Any:
+        """Compiles `train` ahead of its first call, for a batch of inputs like `example`."""
+
+        def like(leaf: Any, *rows: int) -> Any:
+            sharding = meshes.by_batch(self._mesh) if rows else meshes.replicated(self._mesh)
+            return jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype, sharding=sharding)
+
+        inputs = Batch(like(example, batch), like(np.zeros(2, np.float32), batch)), like(np.uint8(), batch)
+        state, constants = jax.tree.map(like, (self.blank_state, RunConstants(np.uint32(), np.int32())))
+        return self.train.lower(state, *inputs, constants).compile()
 
 
 @functools.cache
