@@ -99,7 +99,7 @@ def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> Sav
         rows = validation_part(dataset)["val"]
         estimate, embeddings = score_model.examine(model, dataset, rows)
         record = familiar_faces.record(dataset, rows, embeddings, np.arange(len(dataset.rows)))
-        familiar.append((record, familiar_faces.looks(dataset, rows, embeddings)))
+        familiar.append((record, familiar_faces.measured(dataset, rows, embeddings)[0]))
         print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")
         evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
 

@@ -41,6 +41,10 @@ def covered_mouth(photo: Rgb, face: Face, random: np.random.Generator) -> Rgb:
     return cv2.rectangle(photo.copy(), *corners, random.integers(0, 256, 3).tolist(), cv2.FILLED)
 
 
+def turned(photo: Rgb, _: Face, random: np.random.Generator) -> Rgb:
+    return np.rot90(photo, int(random.integers(1, 4)))
+
+
 def tilt(random: np.random.Generator) -> float:
     return random.uniform(30, 45) * random.choice([-1, 1])
 
@@ -50,7 +54,9 @@ def tilted(photo: Rgb, _: Face, random: np.random.Generator) -> Rgb:
 
 
 CHANGES: dict[str, Change] = {
-    "turned": lambda photo, _, random: saved(np.rot90(photo, int(random.integers(1, 4))), 95),
+    "turned": turned,
+    "turned, JPEG 95": lambda *given: saved(turned(*given), 95),
+    "upright, JPEG 95": lambda photo, *_: saved(photo, 95),
     "tilted": tilted,
     "14-40 px": lambda photo, face, random: shrunk(photo, face, random.uniform(14, 40)),
     "blurred": lambda photo, face, random: cv2.GaussianBlur(photo, (0, 0), face.box[2] * random.uniform(0.01, 0.04)),
@@ -136,9 +142,9 @@ def main() -> None:
     for kind in args.kinds:
         randoms = map(np.random.default_rng, range(len(photos)))
         faces, more = largest(estimator, map(CHANGES[kind], photos, upright, randoms)), ""
-        if kind == "turned":
+        if kind.startswith(("turned", "upright")):
             pairs = np.array([(one.age, other and other.age) for one, other in zip(upright, faces, strict=True)], float)
-            more = f"{np.mean(np.ptp(pairs, axis=1) <= 1):.0%} within a year of upright"
+            more = f"{np.mean(np.ptp(pairs, axis=1) <= 1):.0%} within a year of the original"
         if kind == "tilted":
             more = left_tilted(upright, faces, [tilt(np.random.default_rng(seed)) for seed in range(len(photos))])
         print_row(kind, faces, ages, more)

@@ -14,14 +14,16 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`Executor.map` without its habit of submitting every item at once."""
+def map_in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], bulk: Callable[[Item], float] = lambda _: 0
+) -> Iterator[Result]:
+    """`Executor.map` without its habit of submitting every item at once. The waiting items' `bulk` stays near 1."""
     threads = core_count()
-    pending: collections.deque[Future[Result]] = collections.deque()
+    pending: collections.deque[tuple[Future[Result], float]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 4 * threads:
-                yield pending.popleft().result()
+            pending.append((pool.submit(function, item), bulk(item)))
+            while len(pending) > 4 * threads or sum(size for _, size in pending) > 1:
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()

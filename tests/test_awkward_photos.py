@@ -43,6 +43,12 @@ def test_a_turned_photo_gets_the_upright_answer_and_its_own_box(estimator, portr
         assert face.box == pytest.approx(cv2.boundingRect(np.rot90(inside, quarters).copy()), abs=2)
 
 
+def test_a_small_face_in_a_sideways_photo(estimator, portraits):
+    small, canvas = shrunk(*portraits[4], 48), np.full((1200, 1600, 3), 120, np.uint8)
+    canvas[500 : 500 + len(small), 300 : 300 + small.shape[1]] = small
+    assert len(estimator.predict(np.rot90(canvas))) == 1
+
+
 def test_prepare_stores_a_turned_face_upright(portraits, tmp_path):
     (tmp_path / "30").mkdir()
     for quarters in range(4):
@@ -133,6 +139,9 @@ def test_a_reduced_jpeg_keeps_its_own_pixels_in_the_answer(estimator, portraits,
     (reduced,) = estimator.predict(large.getvalue())
     assert np.array(reduced.box) / 4 == pytest.approx(face.box, abs=4)
     assert reduced.landmarks / 4 == pytest.approx(face.landmarks, abs=4)
+    monkeypatch.setattr("faceage_jax.faces.decode._LEAST_REDUCED_SIDE", 20)  # At an eighth, it would be too small.
+    Image.fromarray(photo).save(plain := io.BytesIO(), "JPEG")
+    assert len(estimator.predict(plain.getvalue())) == 1
 
 
 def test_the_command_lists_what_it_skipped(demo_run, portraits, faceage, tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
+from faceage_jax import parallel
 from faceage_jax.faces import decode, listing
 
 COLOURS = np.array([[[200, 40, 40], [40, 200, 40], [40, 40, 200]], [[0, 0, 0], [128, 128, 128], [250, 250, 250]]])
@@ -67,6 +68,17 @@ def test_display_p3_shows_as_in_a_viewer(tmp_path, suffix):
     assert_shows(tmp_path / f"a.{suffix}", COLOURS)
     Image.fromarray(PICTURE).save(tmp_path / "damaged.png", icc_profile=profile[:99])
     assert_shows(tmp_path / "damaged.png", COLOURS)
+
+
+def test_a_broken_exif_block_is_ignored(tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "a.png", exif=b"Exif\0\0garbagegarbage")
+    assert_shows(tmp_path / "a.png", COLOURS)
+
+
+def test_bulky_items_wait_in_small_numbers():
+    taken = []
+    results = parallel.map_in_threads(str, (taken.append(item) or item for item in range(9)), lambda _: 0.4)
+    assert (next(results), len(taken), len(list(results))) == ("0", 3, 8)
 
 
 def test_a_large_jpeg_is_decoded_reduced(tmp_path):

@@ -18,7 +18,7 @@ FPS = 10
 
 def write_video(path, frames, rotation=0):
     with av.open(path, "w") as container:
-        stream = container.add_stream("h264", rate=FPS, options={"crf": "12", "preset": "ultrafast"})
+        stream = container.add_stream("h264", rate=FPS, options={"crf": "12", "g": "5", "preset": "ultrafast"})
         stream.height, stream.width = frames[0].shape[:2]
         stream.set_display_rotation(rotation)
         for frame in frames:
@@ -95,11 +95,24 @@ def test_a_phones_rotation_tag_is_followed(tmp_path, degrees):
 def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
     whole = write_video(tmp_path / "whole.mp4", [scene()] * 3).read_bytes()
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile whole.mp4\n")
-    for source in (whole[:600], b"", b"text", tmp_path / "list.mp4"):
+    (tmp_path / "empty.mp4").touch()
+    for source in (whole[:600], b"", b"text", tmp_path / "list.mp4", tmp_path / "empty.mp4"):
         with pytest.raises(UserError, match="not a video"):
             list(video.frames_of(source))
     with pytest.raises(UserError, match="missing file"):
         list(video.frames_of(tmp_path / "gone.mp4"))
+
+
+def test_a_damaged_packet_costs_only_its_frames(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (30, 64, 64, 3), np.uint8)
+    content = bytearray(write_video(tmp_path / "a.mp4", list(noise)).read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 9000] = bytes(9000)
+    assert 24 <= len(list(video.frames_of(content))) < 30
+
+
+def test_a_walker_keeps_one_track(estimator, people):
+    small = cv2.resize(people[1], None, fx=0.4, fy=0.4, interpolation=cv2.INTER_AREA)
+    assert len(estimator.predict_video((scene((small, 85 * at)) for at in range(6)), fps=5)) == 1
 
 
 def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():

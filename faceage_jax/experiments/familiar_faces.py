@@ -16,14 +16,15 @@ _MOST_PHOTOS = 1000  # More would add nothing.
 
 def record(dataset: Dataset, rows: Indices, embeddings: Points, people: Codes) -> Familiarity:
     """`embeddings` are of `rows`, and `people` of the whole data set."""
-    some, faces = _some(rows), FaceSource(dataset.shards)
-    return Familiarity.fit(looks(dataset, rows, embeddings), [Quality.of(faces[row]) for row in some], people[some])
+    seen, qualities = measured(dataset, rows, embeddings)
+    return Familiarity.fit(seen, qualities, people[_some(rows)])
 
 
-def looks(dataset: Dataset, rows: Indices, embeddings: Points) -> Looks:
-    """Of an even sample, where there are many."""
-    faces = FaceSource(dataset.shards)
-    return Looks(_some(embeddings), np.array([thumbnail(faces[row]) for row in _some(rows)]))
+def measured(dataset: Dataset, rows: Indices, embeddings: Points) -> tuple[Looks, list[Quality]]:
+    """An even sample, where there are many."""
+    faces = map(FaceSource(dataset.shards).__getitem__, _some(rows))
+    both = [(thumbnail(face), Quality.of(face)) for face in faces]
+    return Looks(_some(embeddings), np.array([small for small, _ in both])), [quality for _, quality in both]
 
 
 def _some(array: np.ndarray) -> np.ndarray:

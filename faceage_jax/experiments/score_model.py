@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
 
@@ -16,7 +15,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import host_pipeline
-from faceage_jax.inference.batched import examine_rows
+from faceage_jax.inference.batched import examine_rows, scoring_batch
 from faceage_jax.inference.frozen import FrozenFeatures
 from faceage_jax.models.model import Examined
 from faceage_jax.models.weights import frozen_names
@@ -24,8 +23,6 @@ from faceage_jax.scoring import familiarity, results
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import feature_cache, model_folder, split_file
 from faceage_jax.stored.model_folder import SavedModel
-
-_BATCH_PER_DEVICE = 32
 
 
 def score(
@@ -46,7 +43,7 @@ def score(
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
     estimate, embeddings = examine(model, dataset, split["test"])
     predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, 0)
-    flags = model.familiarity.unlike(familiar_faces.looks(dataset, split["test"], embeddings))
+    flags = model.familiarity.unlike(familiar_faces.measured(dataset, split["test"], embeddings)[0])
     unlike = familiarity.note(int(flags.sum()), len(flags))
     run = model.record["run"] | {
         "dataset": dataset.name,
@@ -64,7 +61,7 @@ def score(
 
 def examine(model: SavedModel, dataset: Dataset, rows: Indices) -> Examined:
     architecture, arrays = model.architecture, model.arrays
-    pipeline = host_pipeline(dataset, model.alignment, architecture.res, _BATCH_PER_DEVICE * jax.device_count())
+    pipeline = host_pipeline(dataset, model.alignment, architecture.res, scoring_batch())
     if architecture.train_blocks is not None:
         frozen = FrozenFeatures(architecture, arrays, model.compute, pipeline, feature_cache.default_folder())
         frozen.fill(rows)

@@ -85,7 +85,7 @@ def read_photo(photo: Photo) -> Rgb:
 def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
     """Waits while other threads hold too many pixels. Let go of them on leaving."""
     if not isinstance(photo, str | os.PathLike | bytes):
-        photo = detached(photo)
+        photo = detached(photo, copy=False)
     if isinstance(photo, np.ndarray):
         yield Decoded(photo)
         return
@@ -93,8 +93,9 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
         with _as_unreadable():
             image = photo if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
             _check_size(image.width, image.height)
-            width, deep = image.width, ";16" in str(getattr(image, "tile", "")) and image.mode in ("RGB", "RGBA")
-            if reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
+            width, own = image.width, image is not photo  # A caller's image is left as it is.
+            deep = own and ";16" in str(getattr(image, "tile", "")) and image.mode in ("RGB", "RGBA")
+            if own and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
                 image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
             reduction = width / image.width
             held.enter_context(_budget.holding(image.width * image.height))
@@ -102,7 +103,7 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
         yield Decoded(pixels, reduction)
 
 
-def detached(photo: object) -> str | bytes | Image.Image | Rgb:
+def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rgb:
     """The photo as it is now, whatever its owner goes on to write into it, or close."""
     if isinstance(photo, str | os.PathLike):
         return os.fsdecode(photo)
@@ -111,17 +112,26 @@ def detached(photo: object) -> str | bytes | Image.Image | Rgb:
             if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3 or not photo.size:
                 raise UnreadablePhoto(f"is {photo.dtype} {photo.shape}, not uint8 RGB of shape (height, width, 3)")
             _check_size(*photo.shape[:2])
-            return np.array(photo, order="C")
+            return np.array(photo, order="C", copy=copy or None)
         if isinstance(photo, Image.Image):
             _check_size(*photo.size)
-            return photo.copy()
+            return photo.copy() if copy else photo
         content = photo.read() if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase) else photo
     if not isinstance(content, bytes | bytearray | memoryview):
-        raise UserError(
-            "A photo is a path, bytes, a file open in binary mode, a PIL image or a uint8 RGB array, "
-            f"not a {type(content).__name__}."
-        )
+        kinds = "a path, bytes, a file open in binary mode, a PIL image or a uint8 RGB array"
+        raise UnreadablePhoto(f"is a {type(content).__name__}, and not {kinds}")
     return bytes(content)
+
+
+def bulk(photo: object) -> float:
+    """The share of the pixels in flight that a photo takes while it waits."""
+    if isinstance(photo, Image.Image):
+        return photo.width * photo.height / _PIXELS_IN_FLIGHT
+    return (
+        (photo.size if isinstance(photo, np.ndarray) else len(photo) if isinstance(photo, bytes) else 0)
+        / 3
+        / _PIXELS_IN_FLIGHT
+    )
 
 
 def _opened(source: str | os.PathLike[str] | bytes) -> Image.Image:
@@ -162,7 +172,9 @@ def why_unopened(error: Exception) -> str:
 def _upright(image: Image.Image) -> Image.Image:
     # Not `ImageOps.exif_transpose`: it writes the EXIF back, which fails on any camera's mistyped tag.
     image.load()  # First, because TIFF and HEIC turn themselves as they load, and then drop the tag.
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = None
+    with contextlib.suppress(SyntaxError, struct.error):  # Viewers show a photo whose EXIF block is broken.
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
 
 

@@ -10,7 +10,6 @@ from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.second_look import CLEAR, looked_at_again
 from faceage_jax.faces.yunet import LIKELY, PASS_SIDES, Detection, YuNet
 
-_COARSE = PASS_SIDES[:2]
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 
 
@@ -37,7 +36,7 @@ class Detector:
 
     def at_a_glance(self, photo: Rgb) -> list[Detection]:
         """Without the costly searches for small faces and for a turned photo."""
-        return self._search(photo, _COARSE, stop_early=False)
+        return self._search(photo, PASS_SIDES[:2], stop_early=False)
 
     def _any_way_up(self, photo: Rgb, stop_early: bool) -> list[Detection]:
         """A turned photo is searched again upright, and so gets the very landmarks that it would have had."""
@@ -61,7 +60,7 @@ class Detector:
             return int(np.bincount(turns, [face.size for face in people]).argmax())
         best = {
             quarters: max(
-                (face.score for face in self._yunet.search(cv2.rotate(photo, turn), _COARSE, True)), default=0
+                (face.score for face in self._yunet.search(cv2.rotate(photo, turn), PASS_SIDES[:3], True)), default=0
             )
             for quarters, turn in _TURNS.items()
         }

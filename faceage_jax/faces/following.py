@@ -16,8 +16,10 @@ from faceage_jax.faces.video import Frame
 
 KEPT = 5
 GLANCE, _SEARCH, _PATIENCE = 0.2, 1.0, 1.5  # Seconds: between looks, between full searches, and until a face is gone.
-_REACH = 1.2  # How far a face may move between two sightings, in its own sizes.
-_ALIKE = 0.6  # The least correlation of two sightings in a row. It parts two people where a cut swaps them.
+_SPEED, _REACH = 7, 4  # In a face's own sizes: how far it may move in a second, and between two sightings.
+# How much its look may change between two sightings, as 1 less their correlation. A face that has been steady is
+# allowed less, which parts two people where a cut swaps them.
+_LEAST_CHANGE, _MOST_CHANGE = 0.12, 0.4
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +27,7 @@ class Trail:
     last: Sighting
     path: list[tuple[float, ...]] = dataclasses.field(default_factory=list)  # The second, then the box.
     kept: list[tuple[float, Sighting]] = dataclasses.field(default_factory=list)
+    change: float = 0.04  # A running mean.
     reasons: collections.Counter[str | None] = dataclasses.field(default_factory=collections.Counter)
 
     @property
@@ -36,6 +39,7 @@ class Trail:
 
     def add(self, second: float, sighting: Sighting) -> None:
         """Of the two kept sightings that are closest in time, the worse goes, so the rest span the trail."""
+        self.change += 0.3 * (_change(self.last, sighting) - self.change) * bool(self.path)
         self.last = sighting
         self.reasons[sighting.unfit] += 1
         self.path.append((second, *sighting.box))
@@ -45,12 +49,14 @@ class Trail:
             closest = int(np.diff([time for time, _ in self.kept]).argmin())
             del self.kept[min(unfit or (closest, closest + 1), key=lambda at: _merit(self.kept[at][1]))]
 
-    def distance(self, sighting: Sighting) -> float:
+    def distance(self, second: float, sighting: Sighting) -> float:
         """Infinite for someone else."""
         (one, size), (other, other_size) = _place(self.last), _place(sighting)
         moved = abs(one - other) / size
-        near = moved < _REACH and 0.5 < size / other_size < 2
-        return moved if near and _look(self.last) @ _look(sighting) > _ALIKE else math.inf
+        if moved > min(1 + _SPEED * abs(second - self.path[-1][0]), _REACH) or not 0.5 < size / other_size < 2:
+            return math.inf
+        change = _change(self.last, sighting)
+        return moved + 10 * change if change < min(_LEAST_CHANGE + 4 * self.change, _MOST_CHANGE) else math.inf
 
 
 def trails(frames: Iterable[Frame], sighter: Sighter) -> Iterator[Trail]:
@@ -70,7 +76,7 @@ def trails(frames: Iterable[Frame], sighter: Sighter) -> Iterator[Trail]:
 
 
 def _extend(live: list[Trail], second: float, sightings: list[Sighting]) -> None:
-    pairs = [(trail.distance(sighting), trail, at) for trail in live for at, sighting in enumerate(sightings)]
+    pairs = [(trail.distance(second, sighting), trail, at) for trail in live for at, sighting in enumerate(sightings)]
     owners: dict[int, Trail] = {}
     for distance, trail, at in sorted(pairs, key=lambda pair: pair[0]):
         if distance < math.inf and at not in owners and trail not in owners.values():
@@ -88,6 +94,10 @@ def _merit(sighting: Sighting) -> float:
 def _place(sighting: Sighting) -> tuple[complex, float]:
     x, y, width, height = sighting.box
     return complex(x + width / 2, y + height / 2), max(1, math.sqrt(width * height))
+
+
+def _change(one: Sighting, other: Sighting) -> float:
+    return 1 - float(_look(one) @ _look(other))
 
 
 def _look(sighting: Sighting) -> Float[np.ndarray, " values"]:

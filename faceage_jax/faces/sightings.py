@@ -7,13 +7,14 @@ import numpy as np
 
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, Landmarks, model_input
-from faceage_jax.faces.decode import Decoded, Rgb, UnreadablePhoto
+from faceage_jax.faces.decode import Decoded, Photo, Rgb, UnreadablePhoto, decoded
 from faceage_jax.faces.detect import Detector
 from faceage_jax.faces.quality import Quality, thumbnail, why_unfit
 from faceage_jax.faces.yunet import Detection
 
 Box = tuple[int, int, int, int]  # x, y, width, height, in the upright photo's pixels.
 
+_WIDE_ENOUGH = 80  # Pixels.
 _TEMPLATE_IN_A_BOX = (np.array(TEMPLATE) - (127.5, 135)) / 170  # From the box's centre, in units of its size.
 
 
@@ -36,6 +37,18 @@ class Sighter:
         self._alignment, self._res = alignment, res
         self._detector = Detector(detector) if alignment.method == "auto" else None
 
+    def in_photo(self, photo: Photo, cropped: bool) -> list[Sighting]:
+        """A large JPEG is decoded whole only if a face in it needs those pixels."""
+
+        def sighted(reduce: bool) -> tuple[list[Sighting], float]:
+            with decoded(photo, reduce) as pixels:
+                return [self.one_face(pixels)] if cropped else self.every_face(pixels), pixels.reduction
+
+        sightings, reduction = sighted(reduce=True)
+        if reduction > 1 and any(sighting.box[2] < _WIDE_ENOUGH * reduction for sighting in sightings):
+            return sighted(reduce=False)[0]
+        return sightings
+
     def every_face(self, photo: Decoded, at_a_glance: bool = False) -> list[Sighting]:
         if self._detector is None:
             return [self.one_face(photo)]
@@ -50,10 +63,11 @@ class Sighter:
         return self._undetected(_clipped((0, 0, width, height), photo), photo.pixels, None)
 
     def in_box(self, photo: Decoded, box: Box) -> Sighting:
-        x, y, width, height = np.array(box) / photo.reduction
-        inside = photo.pixels[max(0, int(y)) : max(0, round(y + height)), max(0, int(x)) : max(0, round(x + width))]
+        """In a photo that is not reduced."""
+        x, y, width, height = box
+        inside = photo.pixels[max(0, y) : max(0, y + height), max(0, x) : max(0, x + width)]
         if not inside.size or max(width, height) > 4 * max(photo.pixels.shape):
-            shape = "x".join(str(round(side * photo.reduction)) for side in photo.pixels.shape[1::-1])
+            shape = "x".join(map(str, photo.pixels.shape[1::-1]))
             raise UnreadablePhoto(f"the box {box} does not fit its {shape} pixels; a box is x, y, width, height")
         if self._detector is None:
             return self._undetected(box, inside, None)

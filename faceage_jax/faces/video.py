@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import logging
 import math
 import numbers
 import os
@@ -20,6 +21,8 @@ Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
 
 # Playlists and the like are left out: they would have FFmpeg open other files, or the network.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg"}
+
+log = logging.getLogger(__name__)
 
 
 class Frame(NamedTuple):
@@ -45,15 +48,30 @@ def _from_file(source: object) -> Iterator[Frame]:
             container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
             if not isinstance(stream := container.streams.best("video"), av.VideoStream):
                 raise UnreadablePhoto("holds no video")
-            stream.thread_type, start, count = "AUTO", 0.0, 0
-            for count, frame in enumerate(container.decode(stream), start=1):
+            stream.thread_type, start, second, count = "AUTO", 0.0, 0.0, 0
+            for count, frame in enumerate(_sound_frames(container.demux(stream)), start=1):
                 second = (count - 1) / float(stream.guessed_rate or 30) if frame.time is None else frame.time
                 start = second if count == 1 else start
                 yield Frame(second - start, functools.partial(_upright, frame, float(stream.sample_aspect_ratio or 1)))
-        except av.FFmpegError as error:
-            raise UnreadablePhoto(f"not a video, or a damaged one ({error.strerror})") from error
+            stated = float(
+                stream.duration * (stream.time_base or 0)
+                if stream.duration
+                else (container.duration or 0) / av.time_base
+            )
+        except (av.FFmpegError, OSError, ValueError, TypeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UnreadablePhoto(f"not a video that FFmpeg can read, or a damaged one ({cause!s:.100})") from error
     if not count:
         raise UnreadablePhoto("holds no frame that can be decoded")
+    if second - start < 0.9 * stated - 1:
+        log.warning("A video's frames end at %.1f s of %.1f, so it may be cut short.", second - start, stated)
+
+
+def _sound_frames(packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
+    """As a player does, it passes over a damaged packet."""
+    for packet in packets:
+        with contextlib.suppress(av.InvalidDataError):
+            yield from (frame for frame in packet.decode() if isinstance(frame, av.VideoFrame))
 
 
 def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Rgb:

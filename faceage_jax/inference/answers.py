@@ -12,6 +12,7 @@ from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.sightings import Box
 
 NO_FACE, POOR, UNLIKE = "no face found", "little detail or light", "unlike its calibration"
+UNSTEADY = "its frames disagree"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

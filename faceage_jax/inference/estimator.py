@@ -87,7 +87,7 @@ class AgeEstimator:
         An unreadable photo has an `error`, and does not stop the rest.
         """
         ages, waiting = self._ready(at_least), []
-        for cut in parallel.map_in_threads(lambda photo: self._cut(photo, cropped), _one_by_one(photos)):
+        for cut in parallel.map_in_threads(lambda photo: self._cut(photo, cropped), _one_by_one(photos), decode.bulk):
             waiting.append(cut)
             if sum(len(cut.sightings) or 0.25 for cut in waiting) >= BATCH_SIZES[-1]:
                 yield from self._finish(waiting, ages, embedding)
@@ -126,14 +126,15 @@ class AgeEstimator:
         try:
             if isinstance(photo, UnreadablePhoto):
                 raise photo
-            with decode.decoded(photo, reduce=boxes is None) as decoded:
-                if boxes is not None:
-                    return _Cut(path, [self._sighter.in_box(decoded, box) for box in boxes])
-                if cropped:
-                    return _Cut(path, [self._sighter.one_face(decoded)])
-                sightings = self._sighter.every_face(decoded)
+            photo = decode.detached(photo, copy=False)  # An open file can be read only once.
+            if boxes is not None:
+                with decode.decoded(photo, reduce=False) as whole:
+                    return _Cut(path, [self._sighter.in_box(whole, box) for box in boxes])
+            sightings = self._sighter.in_photo(photo, cropped)
         except UnreadablePhoto as error:
             return _Cut(path, error=str(error))
+        if cropped:
+            return _Cut(path, sightings)
         skipped = [Skipped(sighting.box, sighting.unfit) for sighting in sightings if sighting.unfit]
         return _Cut(path, [sighting for sighting in sightings if not sighting.unfit], skipped)
 

@@ -11,7 +11,7 @@ from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.errors import UserError
 from faceage_jax.faces.sightings import Sighting
-from faceage_jax.inference.answers import NO_FACE, POOR, UNLIKE
+from faceage_jax.inference.answers import NO_FACE, POOR, UNLIKE, UNSTEADY
 from faceage_jax.models.model import Examined
 from faceage_jax.scoring.familiarity import WIDEST, Looks
 from faceage_jax.stored.model_folder import SavedModel
@@ -61,6 +61,8 @@ def age_fields(model: SavedModel, sightings: list[Sighting], examined: Examined,
         return float(calibration.at_least(age, estimate, scale).mean())
 
     low, high = calibration.interval(estimate, scale)
+    if low.max() > high.min():  # It may be two people.
+        low, high, fields["doubt"] = low.min(), high.max(), UNSTEADY
     return fields | {
         **{name: float(years.mean()) for name, years in {"age": estimate.age, "low": low, "high": high}.items()},
         "calibrated": own.calibrated and not fields["doubt"],
