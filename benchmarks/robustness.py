@@ -22,6 +22,7 @@ from faceage_jax.experiments.score_model import split_for
 from faceage_jax.faces.align import similarity
 from faceage_jax.faces.decode import Rgb, read_photo
 
+BANDS = (0, 4, 18, 60)  # Where each band of ages starts.
 Change = Callable[[Rgb, Face, np.random.Generator], Rgb]
 
 
@@ -136,7 +137,9 @@ def main() -> None:
         + "|---" * 8
         + "|"
     )
-    print_row("as they are", clean, ages)
+    bands, lost = np.digitize(ages, BANDS[1:]), np.array([face is None for face in clean])
+    by_age = [f"{lost[bands == at].sum()} of {(bands == at).sum()} from {age}" for at, age in enumerate(BANDS)]
+    print_row("as they are", clean, ages, f"no age for {', '.join(by_age)}")
     upright, answered = [face for face in clean if face], [at for at, face in enumerate(clean) if face]
     photos, ages = [photos[at] for at in answered], [ages[at] for at in answered]
     for kind in args.kinds:
