@@ -73,7 +73,7 @@ def test_missing_imagenet_weights_stop_the_run_and_say_how_to_go_on(faceage, mon
 
 
 def test_help_imports_nothing_heavy():
-    check = "import sys, faceage_jax.cli as c; c.build_parser(); assert not {'jax', 'numpy'} & set(sys.modules)"
+    check = "import sys, faceage_jax.cli as c; c.flags.build_parser(); assert not {'jax', 'numpy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

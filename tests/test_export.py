@@ -60,7 +60,9 @@ def untrained(scale, folder):
     architecture = Architecture(SiglipSpec("nano"), SoftmaxSpec(), 32, scale)
     arrays = {name: normal(0, *shape) / 4 for name, shape in expected_shapes(architecture).items()}
     record, locate = {"run": {"dataset": "demo", "init": "random"}}, epath.Path(folder).joinpath
-    return model_folder.SavedModel(architecture, arrays, Alignment(), Calibration(), scale.groups, None, record, locate)
+    return model_folder.SavedModel(
+        architecture, arrays, Alignment(), Calibration(), scale.groups, record=record, locate=locate
+    )
 
 
 @pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, SIGLIP])

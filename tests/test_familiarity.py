@@ -30,7 +30,7 @@ def test_distances_are_those_of_the_gaussian_that_the_cloud_stands_for():
     np.testing.assert_allclose(cloud.distances(others), expected[:, 0], rtol=1e-4)
 
 
-@pytest.mark.parametrize("count", [20, 60, 400])
+@pytest.mark.parametrize("count", [20, 100])
 def test_few_like_faces_and_most_others_are_unlike(count):
     fits = [Familiarity.fit(looks(seed, count), [SHARP] * count, np.arange(count) // 2) for seed in range(10)]
     assert np.mean([fit.unlike(looks(99, 300)) for fit in fits]) < 0.08

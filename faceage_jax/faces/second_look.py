@@ -18,6 +18,7 @@ _SIDE = 160  # Of the pictures shown,
 _SIZES = (88, 108)  # and of the face in them.
 _TILTED = 20  # Degrees.
 _HUMAN, _HUMAN_UNDER_A_MASK = 0.88, 0.83
+_LOST_BY_ENLARGING = 0.04
 _MASK = (170, 200, 220)
 
 
@@ -69,7 +70,7 @@ class _Surroundings:
         """With its lower half covered, a masked person keeps its score, where an animal loses its muzzle."""
         if face.score >= _HUMAN + 0.01:
             return True
-        plain = self.mean_score(face, 0)
+        plain = self.mean_score(face, 0) + _LOST_BY_ENLARGING * (face.size < _SIZES[0] / 2)
         return max(plain, (plain + face.score) / 2) >= _HUMAN or self.mean_score(face, 0, True) >= _HUMAN_UNDER_A_MASK
 
     def mean_score(self, face: Detection, degrees: float, masked: bool = False) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy.sparse.linalg
 from jaxtyping import Bool, Float, Int
 
 from faceage_jax.faces.quality import Quality
@@ -39,10 +40,12 @@ class Cloud(NamedTuple):
         mean, deviation = points.mean(0), points.std(0)
         deviation = deviation + 0.1 * deviation.mean() + 1e-9  # A unit that is nearly dead must not decide alone.
         standard, count = (points - mean) / deviation, min(_DIRECTIONS, len(points) // 4, len(mean) // 2)
-        squares, mixes = np.linalg.eigh(standard @ standard.T)
-        squares, axes = squares[::-1].clip(1e-6), mixes.T[::-1][:count] @ standard
-        variances = np.append(squares[:count], squares[count:].sum() / (len(mean) - count)) / len(points)
-        return cls(mean, deviation, axes / np.sqrt(squares[:count, None]), variances, np.array([np.inf]))
+        # Only the longest axes are wanted. The jitter keeps identical points from stalling the search for them.
+        random = np.random.default_rng(0)
+        standard = standard + 1e-6 * random.standard_normal(standard.shape)
+        _, lengths, axes = scipy.sparse.linalg.svds(standard, count, v0=random.standard_normal(min(standard.shape)))
+        across = (np.square(standard).sum() - np.square(lengths).sum()) / (len(mean) - count)
+        return cls(mean, deviation, axes, np.append(np.square(lengths), across) / len(points), np.array([np.inf]))
 
     def distances(self, points: Points) -> Float[np.ndarray, " faces"]:
         standard = (points - self.mean) / self.deviation

@@ -25,6 +25,7 @@ class Events:
     def __init__(self, workdir: epath.Path, first_step: int) -> None:
         self._open = contextlib.ExitStack()
         folder = self._open.enter_context(_mirrored(workdir)) if files.is_bucket(workdir) else workdir
+        folder.mkdir(parents=True, exist_ok=True)
         self._writer: EventsWriter | None = EventsWriter(str(folder / "events"))
         # This tells TensorBoard to drop what an earlier attempt logged after the checkpoint.
         self._write(first_step, session_log={"status": "START"})
