@@ -24,11 +24,12 @@ from faceage_jax.ages import OLDEST, AgeScale
 from faceage_jax.data.dataset import Dataset, data_root, open_dataset
 from faceage_jax.data.protocols import Split
 from faceage_jax.data.seen import Seen
-from faceage_jax.experiments import familiar_faces, score_model
+from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments.load_config import load_config
 from faceage_jax.experiments.plan import Plan, make_plan
 from faceage_jax.faces.quality import Quality
 from faceage_jax.hub import Published
+from faceage_jax.inference.examiner import Examiner
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration, Evidence
 from faceage_jax.scoring.familiarity import TAIL, Familiarity, Looks
@@ -97,7 +98,7 @@ def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> Sav
     evidence, familiar = [], []
     for dataset in sets:
         rows = validation_part(dataset)["val"]
-        estimate, embeddings = score_model.examine(model, dataset, rows)
+        estimate, embeddings = Examiner(model, dataset)(rows)
         record = familiar_faces.record(dataset, rows, embeddings, np.arange(len(dataset.rows)))
         familiar.append((record, familiar_faces.measured(dataset, rows, embeddings)[0]))
         print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")

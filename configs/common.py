@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict, config_dict
 
+from faceage_jax.data.augment import Augmentation
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
 from faceage_jax.stored import feature_cache
@@ -30,6 +31,8 @@ class Choices:
     init: str | None = None
     head: str | None = None
     train_blocks: str | None = None
+    also: str = ""
+    teacher: str = ""
     machine_batch: int = 0  # The trainer sets it, in place of the batch of `tuned`.
 
 
@@ -76,6 +79,9 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.name = name
     config.note = ""  # Stands beside every score.
     config.dataset = choices.dataset
+    config.also = choices.also  # Further sets to train on, joined by +.
+    config.teacher = choices.teacher  # A model to distil.
+    config.teacher_weight = 0.5  # Its share of a labelled photo's loss.
     config.size = size
     config.res = choices.res or (56 if nano else 224)
     config.recipe = choices.recipe
@@ -91,7 +97,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.batch = choices.batch or config.machine_batch or batch
     config.seed = choices.seed
     config.init = choices.init or ("random" if nano else "imagenet")
-    # When `init` is a trained model: equal subject ids in its data and in this are not the same person.
+    # Equal subject ids in two sets are not the same person: of `dataset`, `also`, and those of `init` and `teacher`.
     config.unrelated_ids = False
     config.train_blocks = choices.train_blocks or "all"
     config.views = 1  # Of each training photo, where blocks are frozen: the centre crop, then augmented ones.
@@ -124,7 +130,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     )
     config.refit_before_validation = False  # For a head with a periodic update, such as the forest.
     config.refit_from_steps = False  # Until the last step, that update reuses recent features and draws no images.
-    config.augment = dict(rotate=0.0, zoom=0.0, light=0.0, grey=0.0)
+    config.augment = dataclasses.asdict(Augmentation())
     config.face_zoom = 1.0  # Above 1, the model sees a closer crop of each aligned face.
 
     # Nothing under `runtime` is part of a run's identity: all of it may change on resume.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 Ranges = Float[np.ndarray, "labels 2"]
 
@@ -59,8 +59,17 @@ class AgeScale:
     def targets(self, labels: Ranges) -> Ranges:
         """Labels as a head is trained on them: cut to this scale, or as the index of their group."""
         if self.groups:
-            return np.searchsorted(group_ranges(self.groups)[:, 1], labels).astype(np.float32)
+            places = np.searchsorted(group_ranges(self.groups)[:, 1], labels)
+            return np.where(np.isnan(labels), np.nan, places).astype(np.float32)
         return labels.clip(self.first, self.last)
+
+    def excludes(self, labels: Ranges) -> Bool[np.ndarray, " labels"]:
+        """Labels that lie wholly outside the ages, or inside no one group. A missing label is not excluded."""
+        low, high = labels.T
+        if not self.groups:
+            return (high < self.first) | (low > self.last)
+        starts, ends = group_ranges(self.groups).T
+        return ((low[:, None] < starts) | (high[:, None] > ends)).all(1)
 
     def __len__(self) -> int:
         return self.last - self.first + 1

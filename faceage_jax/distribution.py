@@ -28,7 +28,7 @@ class Spread(NamedTuple):
     above: Years
 
 
-def quantile(probabilities: Probabilities, level: float, scale: AgeScale) -> Years:
+def quantile(probabilities: Probabilities, level: float | Float[Any, "faces 1"], scale: AgeScale) -> Years:
     """With each age's mass spread evenly from half a year below it to half a year above."""
     before = probabilities.cumsum(-1) - probabilities
     return scale.first - 0.5 + ((level - before) / probabilities.clip(1e-9)).clip(0, 1).sum(-1)
@@ -48,6 +48,15 @@ def shifted(estimate: Estimate, years: float, scale: AgeScale) -> Estimate:
         return estimate
     moves = (1 - abs((scale.bins + years).clip(scale.first, scale.last)[:, None] - scale.bins[None])).clip(0)
     return Estimate((estimate.age + years).clip(scale.first, scale.last), estimate.probabilities @ moves)
+
+
+def rescaled(probabilities: Probabilities, source: AgeScale, target: AgeScale) -> Probabilities:
+    """Ages beyond `target` go to its ends, and an age between two groups to the nearer."""
+    if source == target:
+        return probabilities
+    low, high = group_ranges(target.groups).T if target.groups else (target.bins, target.bins)
+    nearest = abs(source.bins[:, None] - source.bins[:, None].clip(low, high)).argmin(1)
+    return probabilities @ (target.bins[nearest, None] == target.bins).astype("float32")
 
 
 def spread(estimate: Estimate, scale: AgeScale) -> Spread:

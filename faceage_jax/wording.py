@@ -16,6 +16,10 @@ def people_or_photos(people_count: int, photos: int) -> str:
     return count_of(photos, "photo") if people_count == photos else people(people_count)
 
 
+def span(values: Sequence[int]) -> str:
+    return " to ".join(f"{value:,}" for value in sorted({min(values), max(values)}))
+
+
 def some_of(names: Sequence[object], limit: int = 5) -> str:
     shown = ", ".join(map(str, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

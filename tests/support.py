@@ -34,7 +34,7 @@ def write_photo_table(folder, people=12, each=3, name="photos", first=0, **colum
     return folder / f"{name}.csv"
 
 
-def demo_with_labels(name, relabel):
+def demo_with_labels(name, relabel, groups=()):
     """A data set of the demo's faces, where `relabel` turns each age into a range."""
     source, folder = demo.open_or_draw("demo", dataset.data_root()), dataset.data_root() / name
 
@@ -46,7 +46,7 @@ def demo_with_labels(name, relabel):
         ], {}
 
     if not folder.exists():
-        dataset.publish(folder, source.description, name, write)
+        dataset.publish(folder, dataclasses.replace(source.description, groups=groups), name, write)
     return name
 
 

@@ -9,14 +9,14 @@ import cv2
 import numpy as np
 import pytest
 
-from faceage_jax.data import dataset, demo, input_processes
+from faceage_jax.data import dataset, degrade, demo, input_processes
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.shards import FaceSource
 from faceage_jax.distributed import mesh
-from faceage_jax.faces.align import model_input
+from faceage_jax.faces.align import Alignment, model_input
 
-EVERYTHING = Augmentation(rotate=5, zoom=0.1, light=0.2, grey=0.3)
+EVERYTHING = Augmentation(rotate=5, zoom=0.1, light=0.2, grey=0.3, blur=0.3, dark=0.3, jpeg=0.3, surroundings=0.3)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def training(pipeline, steps, seed=0):
     with dataclasses.replace(pipeline, augment=EVERYTHING).training(
         np.arange(10, 20), pipeline.dataset.labels, steps, seed
     ) as batches:
-        return [np.stack(part) for part in zip(*batches, strict=True)]
+        return [np.stack(part) for part in zip(*(batch[:2] for batch in batches), strict=True)]
 
 
 def test_every_pass_shows_every_image_once_in_a_new_order(pipeline):
@@ -150,3 +150,46 @@ def test_each_augmentation_has_the_size_that_it_is_given():
     zooms = [(shape["m00"] / bar[..., 0].sum()) ** 0.5 for shape in shapes]
     assert (min(angles), max(angles)) == pytest.approx((-5, 5), abs=0.1)
     assert (min(zooms), max(zooms)) == pytest.approx((0.95, 1.05), abs=0.005)
+
+
+TEXTURE = np.random.default_rng(0).integers(60, 200, (128, 128, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("name", "measure", "changed"),
+    [
+        ("low_res", lambda views: views.std((1, 2, 3)), lambda spread: spread < 30),
+        ("blur", lambda views: views.std((1, 2, 3)), lambda spread: spread < 39.9),
+        ("dark", lambda views: views.mean((1, 2, 3)), lambda light: (light > 30) & (light < 106)),
+        ("sepia", lambda views: (views[..., 0] > views[..., 2]).mean((1, 2)), lambda warm: warm == 1),
+        ("jpeg", lambda views: (views[..., 0] - 1.0 * views[..., 2]).std((1, 2)), lambda colour: colour < 40),
+    ],
+)
+def test_each_degradation_happens_as_often_as_it_is_asked_to(name, measure, changed):
+    assert changed(measure(views(TEXTURE, **{name: 0.3}))).mean() == pytest.approx(0.3, abs=0.06)
+    assert not changed(measure(views(TEXTURE))).any()
+
+
+@pytest.mark.parametrize("zoom", [1, 1.3])
+def test_other_surroundings_leave_eyes_nose_and_mouth_alone(zoom):
+    alignment, black = Alignment().zoomed(zoom), []
+    x, y = (np.array(alignment.template) / 2).round().astype(int).T
+    for seed in range(100):
+        changed = degrade.with_other_surroundings(TEXTURE, alignment.tight_box, np.random.default_rng(seed))
+        np.testing.assert_array_equal(
+            changed[y.min() - 8 : y.max() + 8, x.min() - 8 : x.max() + 8],
+            TEXTURE[y.min() - 8 : y.max() + 8, x.min() - 8 : x.max() + 8],
+        )
+        assert (changed[0] != TEXTURE[0]).mean() > 0.9
+        black.append(not changed[0].any())
+    assert np.mean(black) == pytest.approx(0.3, abs=0.12)
+
+
+def test_further_sets_follow_the_main_one(pipeline):
+    first = dataclasses.replace(pipeline.dataset, rows=pipeline.dataset.rows[:5])
+    both, lessons = dataclasses.replace(pipeline, dataset=first, also=[pipeline.dataset]), np.arange(20.0)[:, None]
+    np.testing.assert_array_equal(
+        [both.picture(row, 0) for row in (4, 5, 12)], [pipeline.picture(row, 0) for row in (4, 0, 7)]
+    )
+    with both.training(np.arange(20), pipeline.dataset.labels, range(3), 0, lessons) as batches:
+        assert all((batch.lessons == batch.labels).all() for batch in batches)

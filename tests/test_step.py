@@ -72,7 +72,7 @@ def test_the_leaves_are_fitted_to_the_images_of_the_last_steps():
     state, seen = functions.begin(mesh.replicate(weights)), []
     for step, count in enumerate((8, 12)):
         batch = Batch(normal(step, 8, model.backbone.width), BATCH.labels + step)
-        seen.insert(0, batch)
+        seen.insert(0, batch[:2])
         state, *_ = functions.train(state, batch, *OTHER_INPUTS)
         features, labels = (np.concatenate(parts)[:count] for parts in zip(*seen, strict=True))
         outputs = functions.outputs(state.weights, features)

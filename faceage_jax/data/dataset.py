@@ -113,6 +113,10 @@ class Dataset:
     def labels(self) -> Ranges:
         return np.array([row.label for row in self.rows], np.float32)
 
+    @property
+    def is_labelled(self) -> bool:
+        return not np.isnan(self.labels).all()
+
     def count_people(self, indices: Iterable[int]) -> int:
         return len({self.rows[index].person for index in indices})
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
@@ -12,8 +13,8 @@ from jaxtyping import UInt8
 from faceage_jax import files, parallel
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.sameness import Sameness
-from faceage_jax.faces.likeness import likeness
-from faceage_jax.faces.near_copies import near_pairs
+from faceage_jax.faces.likeness import SIZE, likeness
+from faceage_jax.faces.near_copies import Pairs, near_pairs
 
 Likenesses = UInt8[np.ndarray, "faces size"]
 
@@ -37,7 +38,15 @@ def likenesses(shards: epath.Path, count: int) -> Likenesses:
     return table
 
 
+def copies_among(datasets: Sequence[Dataset]) -> Pairs:
+    """Pairs of near-copies, with the rows of `datasets` numbered one after another. Drawings have none."""
+
+    def of(dataset: Dataset) -> Likenesses:
+        count = len(dataset.rows)
+        return np.zeros((count, SIZE), np.uint8) if dataset.description.synthetic else likenesses(dataset.shards, count)
+
+    return near_pairs(np.concatenate(list(map(of, datasets))))
+
+
 def sameness(dataset: Dataset) -> Sameness:
-    if dataset.description.synthetic:
-        return Sameness.of(dataset.rows)
-    return Sameness.of(dataset.rows, near_pairs(likenesses(dataset.shards, len(dataset.rows))))
+    return Sameness.of(dataset.rows, copies_among([dataset]))

@@ -1,16 +1,18 @@
 """Batches from Grain. A batch is a function of the seed and the step, whatever the number of hosts."""
 
+import bisect
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import grain
 import numpy as np
 from etils import epath
-from jaxtyping import Bool, UInt8
+from jaxtyping import Bool, Float, UInt8
 
 from faceage_jax.ages import Ranges
 from faceage_jax.data import input_processes
@@ -18,29 +20,36 @@ from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices
 from faceage_jax.data.shards import FaceSource
-from faceage_jax.faces.align import Alignment, model_input
+from faceage_jax.faces.align import Alignment, Box, model_input
 from faceage_jax.faces.decode import Rgb
 
 Images = UInt8[np.ndarray, "batch res res 3"]
+Lessons = Float[np.ndarray, "rows bins"]  # A teacher's distribution, times its share of each row's loss.
 Loaded = TypeVar("Loaded")
 
 
 class Batch(NamedTuple):
     images: Images
     labels: Ranges
+    lessons: Lessons | None = None
 
 
 class _Faces:
-    def __init__(self, shards: epath.Path, window: Any, found: Bool[np.ndarray, " rows"]) -> None:
-        self._shards, self._window, self._found, self._source = shards, window, found, FaceSource(shards)
+    """The rows of several data sets, one after another."""
+
+    def __init__(self, sets: Sequence[tuple[epath.Path, Any, Bool[np.ndarray, " rows"]]]) -> None:
+        self._sets, self._sources = sets, [FaceSource(shards) for shards, _, _ in sets]
+        self._starts = [0, *itertools.accumulate(len(found) for _, _, found in sets)]
 
     def __call__(self, row: int) -> Rgb:
+        which = bisect.bisect_right(self._starts, row) - 1
+        (_, window, found), own = self._sets[which], row - self._starts[which]
         # Where no face was found, prediction takes the photo whole too.
-        return self._source[row][self._window] if self._found[row] else self._source[row]
+        return self._sources[which][own][window] if found[own] else self._sources[which][own]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the shards for itself."""
-        return _Faces, (self._shards, self._window, self._found)
+        return _Faces, (self._sets,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,29 +68,31 @@ class Pipeline:
     features: Callable[[int, int], np.ndarray] | None = None
     views: int = 1
     processes: int = 0  # They make the training batches in place of the threads.
+    also: Sequence[Dataset] = ()  # Their rows are numbered on from those of `dataset`.
 
+    @contextlib.contextmanager
     def training(
-        self, rows: Indices, labels: Ranges, steps: range, seed: int
-    ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+        self, rows: Indices, labels: Ranges, steps: range, seed: int, lessons: Lessons | None = None
+    ) -> Iterator[Iterator[Batch]]:
         """A batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
         stream = grain.MapDataset.source(rows.tolist()).shuffle(seed).repeat()
-        # Each process gets a copy of what `load` refers to, so that leaves out `self` and its table of rows.
+        # Each process gets a copy of what `load` refers to, so that leaves out `self` and all tables of rows.
         features, views, face, augment, res = self.features, self.views, self._face, self.augment, self.res
-        places_of = self._places
+        places_of, tight = self._places, self._tight_box
 
         def draw(row: int, place: int) -> np.ndarray:
             if features:  # Each pass shows the next view.
                 return features(row, (row + place // len(rows)) % views)
-            return augment(face(row), res, np.random.default_rng([seed, place]))
+            return augment(face(row), res, np.random.default_rng([seed, place]), tight)
 
-        def load(step: int) -> Batch:
+        def load(step: int) -> tuple[Images, list[int]]:
             places = places_of(step)
             chosen = [stream[place] for place in places]
-            return Batch(np.stack(list(map(draw, chosen, places))), labels[chosen])
+            return np.stack(list(map(draw, chosen, places))), chosen
 
-        if self.processes and steps:
-            return input_processes.loaded(load, steps, self.processes)
-        return self._prefetched(load, steps)
+        spawns = self.processes and steps
+        with input_processes.loaded(load, steps, self.processes) if spawns else self._prefetched(load, steps) as loaded:
+            yield (Batch(images, labels[own], None if lessons is None else lessons[own]) for images, own in loaded)
 
     def evaluation(
         self, rows: Indices, views: Indices | None = None
@@ -104,14 +115,24 @@ class Pipeline:
         """View 0 is the centre crop. The others depend on the photo alone, so that seeds and folds share them."""
         if not view:
             return model_input(self._face(row), self.res)
-        return self.augment(
-            self._face(row), self.res, np.random.default_rng([int(self.dataset.rows[row].digest, 16), view])
-        )
+        random = np.random.default_rng([int(self._digests[row], 16), view])
+        return self.augment(self._face(row), self.res, random, self._tight_box)
+
+    @functools.cached_property
+    def _digests(self) -> list[str]:
+        return [row.digest for dataset in (self.dataset, *self.also) for row in dataset.rows]
 
     @functools.cached_property
     def _face(self) -> Callable[[int], Rgb]:
-        found = np.array([row.face_found for row in self.dataset.rows])
-        return _Faces(self.dataset.shards, self.dataset.description.alignment.window(self.alignment), found)
+        def parts(dataset: Dataset) -> Any:
+            found = np.array([row.face_found for row in dataset.rows])
+            return dataset.shards, dataset.description.alignment.window(self.alignment), found
+
+        return _Faces(list(map(parts, (self.dataset, *self.also))))
+
+    @property
+    def _tight_box(self) -> Box | None:
+        return None if self.alignment.method == "none" else self.alignment.tight_box
 
     @property
     def _places(self) -> Callable[[int], range]:

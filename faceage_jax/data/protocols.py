@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
+from faceage_jax.ages import Ranges
 from faceage_jax.data.dataset import Row
 from faceage_jax.data.sameness import Codes, Sameness
 from faceage_jax.errors import UserError
@@ -56,8 +57,15 @@ class Protocol:
     """The folds of one protocol over one data set."""
 
     def __init__(
-        self, name: str, rows: Sequence[Row], same: Sameness, public: bool, validation_share: float | None = None
+        self,
+        name: str,
+        rows: Sequence[Row],
+        same: Sameness,
+        public: bool,
+        validation_share: float | None = None,
+        taught: bool = False,
     ) -> None:
+        """With `taught`, photos need no label."""
         if validation_share is not None and validation_share > 0.5:
             raise UserError(f"validation_share is {validation_share}. Set it from 0 to 0.5.")
         self.name, self.same, self.has_subjects = name, same, all(row.subject for row in rows)
@@ -65,8 +73,8 @@ class Protocol:
         self._rows, self._share = rows, validation_share
         self._ages = np.array([row.label[0] for row in rows])
         self._faceless = np.array([not row.face_found for row in rows])
-        self._given_val = np.array([name == "official" and row.part == "val" for row in rows])
-        self._dropped = unusable(rows, None if name == "official" else same, public)
+        self.given_val = np.array([name == "official" and row.part == "val" for row in rows])
+        self._dropped = unusable(rows, None if name == "official" else same, public, taught)
         self.given_folds = sorted({row.fold for row in rows if row.fold is not None}) if name == "official" else []
         self._tests = self._test_sets(np.flatnonzero(self._dropped == ""))
 
@@ -75,7 +83,7 @@ class Protocol:
 
     @property
     def gives_validation(self) -> bool:
-        return bool(self._given_val.any())
+        return bool(self.given_val.any())
 
     def check_fold(self, fold: int) -> None:
         if not 0 <= fold < len(self):
@@ -118,7 +126,10 @@ class Protocol:
 
     def _test_sets(self, usable: Indices) -> list[Indices]:
         if not len(usable):
-            raise UserError("This data set has no usable photo with a label. Prepare one with ages.")
+            raise UserError(
+                "This data set has no usable photo with a label. Prepare one with ages or, to train without a score, "
+                "add teacher=MODEL and name no protocol."
+            )
         if self.name == "official":
             return self._given_test_sets(usable)
         if self.name == "all":
@@ -150,8 +161,8 @@ class Protocol:
 
     def _validation(self, rest: Indices, fold: int, known: Known) -> Indices:
         fit = rest[~known.trained[rest]]
-        if self._share is None and self._given_val[fit].any():
-            return fit[self._given_val[fit]]
+        if self._share is None and self.given_val[fit].any():
+            return fit[self.given_val[fit]]
         # Those who validated the source model do so again, which leaves more new people to learn from.
         wanted, salt = self._validation_count(len(np.unique(self.people[rest]))), f"validation {fold}"
         again, new = (self._by_person(fit[known.seen[fit] == seen], salt) for seen in (True, False))
@@ -180,20 +191,29 @@ class Protocol:
         return self.same.names[self.people[photos[0]]]
 
 
-def unusable(rows: Sequence[Row], same: Sameness | None, public: bool) -> Shaped[np.ndarray, " rows"]:
+def unusable(
+    rows: Sequence[Row], same: Sameness | None, public: bool, taught: bool = False
+) -> Shaped[np.ndarray, " rows"]:
     """Why each row is of no use to any part, or "". With `same`, one copy of a picture stays if their labels agree."""
-    reasons = [NO_LABEL if row.age is None else "" if row.face_found or public else NO_FACE for row in rows]
+    reasons = [
+        NO_LABEL if row.age is None and not taught else "" if row.face_found or public else NO_FACE for row in rows
+    ]
     dropped = np.array(reasons, object)
     if same is not None:
         usable = np.flatnonzero(dropped == "")
-        labels, pictures = (
-            np.array([rows[index].label for index in usable.tolist()]).reshape(-1, 2),
-            same.picture[usable],
-        )
-        _, first, group = np.unique(pictures, return_index=True, return_inverse=True)
-        disputed = np.isin(pictures, pictures[(labels != labels[first][group]).any(1)])
-        dropped[usable[disputed | (first[group] != np.arange(len(usable)))]] = COPY
+        labels = np.array([rows[index].label for index in usable.tolist()]).reshape(-1, 2)
+        dropped[usable[surplus(same.picture[usable], labels)]] = COPY
     return dropped
+
+
+def surplus(pictures: Codes, labels: Ranges) -> Mask:
+    """All copies of a picture but one, which has a label if any has. Where their labels disagree, all of them."""
+    labelled = ~np.isnan(labels[:, 0])
+    order = np.argsort(~labelled, kind="stable")
+    distinct, first = np.unique(pictures[order], return_index=True)
+    kept = order[first][np.searchsorted(distinct, pictures)]
+    disputed = np.isin(pictures, pictures[labelled & (labels != labels[kept]).any(1)])
+    return disputed | (kept != np.arange(len(pictures)))
 
 
 def _like(codes: Codes, rows: Indices) -> Mask:

@@ -35,14 +35,16 @@ class Traces:
         return {"photos": sorted(self.photos), "likenesses": sorted(self.likenesses), "people": people}
 
     def plus(self, dataset: Dataset, indices: Indices) -> "Traces":
-        rows, kind = [dataset.rows[index] for index in indices], _kind(dataset)
+        rows, kind = [dataset.rows[index] for index in indices], id_space(dataset)
         looks = [] if dataset.description.synthetic else likenesses(dataset.shards, len(dataset.rows))[indices]
-        ids = {files.fingerprint(row.person) for row in rows if row.subject}
-        return Traces(
-            self.photos | {row.digest for row in rows},
-            self.likenesses | {base64.b64encode(look.tobytes()).decode() for look in looks},
-            self.people | {kind: self.people.get(kind, frozenset()) | ids},
-        )
+        ids = frozenset(files.fingerprint(row.person) for row in rows if row.subject)
+        encoded = frozenset(base64.b64encode(look.tobytes()).decode() for look in looks)
+        return self | Traces(frozenset(row.digest for row in rows), encoded, {kind: ids})
+
+    def __or__(self, other: "Traces") -> "Traces":
+        kinds, nobody = sorted(self.people | other.people), frozenset[str]()
+        people = {kind: self.people.get(kind, nobody) | other.people.get(kind, nobody) for kind in kinds}
+        return Traces(self.photos | other.photos, self.likenesses | other.likenesses, people)
 
     def shown_in(self, dataset: Dataset) -> Mask:
         shown = np.array([row.digest in self.photos for row in dataset.rows])
@@ -58,7 +60,7 @@ class Traces:
 
 @dataclasses.dataclass(frozen=True)
 class Seen:
-    """Of a model and all its ancestors."""
+    """Of a model, and all its ancestors and teachers."""
 
     trained: Traces = Traces()
     validated: Traces = Traces()
@@ -74,9 +76,13 @@ class Seen:
     def plus(self, dataset: Dataset, split: Split) -> "Seen":
         return Seen(self.trained.plus(dataset, split["train"]), self.validated.plus(dataset, split["val"]), self.notes)
 
+    def __or__(self, other: "Seen") -> "Seen":
+        notes = tuple(dict.fromkeys(self.notes + other.notes))
+        return Seen(self.trained | other.trained, self.validated | other.validated, notes)
+
     def recognises(self, dataset: Dataset, same: Sameness, unrelated_ids: bool = False) -> Known:
         """The rows of whoever is in a seen photo or a near-copy of one, or has a seen id."""
-        sides, own, notes = (self.trained, self.validated), _kind(dataset), list(self.notes)
+        sides, own, notes = (self.trained, self.validated), id_space(dataset), list(self.notes)
         shown = np.array([side.shown_in(dataset) for side in sides])
         found = shown.copy()
         for kind in () if unrelated_ids else sorted(self.trained.people):
@@ -100,7 +106,8 @@ class Seen:
         return Known(trained, seen, tuple(notes))
 
 
-def _kind(dataset: Dataset) -> str:
+def id_space(dataset: Dataset) -> str:
+    """The sets among which one id means one person."""
     return dataset.description.kind if dataset.description.public else _OWN
 
 

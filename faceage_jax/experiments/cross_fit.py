@@ -18,17 +18,15 @@ log = logging.getLogger(__name__)
 
 
 def held_out(plan: Plan, split: Split, workdir: epath.Path) -> tuple[Indices, Examined]:
-    """The training rows that the source model does not know, and their estimates."""
+    """The main set's training rows that the source model does not know, and their estimates."""
     train, parts = split["train"], plan.config.cross_fit
-    rows = train[~plan.known.trained[train]]
+    rows = np.intersect1d(train, np.flatnonzero(~plan.known.trained))
     part = np.unique(plan.protocol.same.person[rows], return_inverse=True)[1] % parts
     held = [rows[part == number] for number in range(parts)]
     held = [own for own in held if 0 < len(own) < len(train)]
     estimates = [examine_rows(plan.architecture, {}, plan.pipeline, rows[:0])]
     for number, own in enumerate(held):
         log.info("Cross-fitting %d of %d, without %d images", number + 1, len(held), len(own))
-        others = split.parts.copy()
-        others[own] = "held out"
-        weights = loop.fit(plan.job(Split(others)), workdir / FOLDER / str(number), None).weights
+        weights = loop.fit(plan.job(plan.sets.without(split, own)), workdir / FOLDER / str(number), None).weights
         estimates.append(examine_rows(plan.architecture, mesh.replicate(weights.merged()), plan.pipeline, own))
     return np.concatenate([rows[:0], *held]), Examined.joined(estimates)

@@ -35,7 +35,7 @@ def warn_of_days(plan: Plan, workdirs: Mapping[int, epath.Path]) -> None:
         return
     if not (folds := [fold for fold, workdir in workdirs.items() if not (workdir / results.METRICS).exists()]):
         return
-    if _hours(plan.architecture, len(plan.dataset.rows) * len(folds) * config.epochs) < _TOO_MANY_HOURS:
+    if _hours(plan.architecture, len(plan.sets.labels) * len(folds) * config.epochs) < _TOO_MANY_HOURS:
         return
     per_epoch = len(plan.split(folds[0])["train"]) * len(folds)
     if (hours := _hours(plan.architecture, per_epoch * config.epochs)) >= _TOO_MANY_HOURS:

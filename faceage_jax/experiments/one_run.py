@@ -45,6 +45,10 @@ def announce(plan: Plan, workdir: epath.Path) -> None:
     epochs = wording.count_of(config.epochs, "epoch")
     log.info("Model: %s, %s; weights start from: %s", plan.architecture, plan.architecture.scale, plan.start.label)
     log.info("Data: %s, %s, protocol %s", data, wording.count_of(len(dataset.rows), "image"), plan.protocol.name)
+    for other in plan.sets.also:
+        log.info("Also: %s, %s", other.name, wording.count_of(len(other.rows), "image"))
+    if plan.teacher:
+        log.info("Teacher: %s", plan.teacher.label)
     log.info("Recipe: %s, %s, batch %d, seed %d", config.recipe, epochs, config.batch, config.seed)
     log.info("Devices: %s, %s", mesh.describe(), plan.steps.compute.name)
     log.info("Workdir: %s", workdir)
@@ -101,7 +105,7 @@ def _own_split(plan: Plan, fold: int, workdir: epath.Path) -> Split:
         if wanted not in (None, split_file.fingerprint(split := plan.split(fold))):
             raise UserError(f"{workdir / split_file.NAME} is missing or changed. Restore it from a copy.")
         if hosts.is_lead() and not (workdir / split_file.NAME).exists():
-            split_file.write(workdir, plan.dataset, split)
+            split_file.write(workdir, list(plan.sets), split)
         return split
 
     return hosts.together(find)
@@ -141,19 +145,23 @@ def _conclude(
     estimates, val, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked, workdir)
     calibration = plan.calibration(estimates.calibration_rows, estimates.calibration_spread)
     predictions = plan.predictions(estimates, calibration, fold)
+    (_, own), *_ = pieces = plan.sets.each(split)
     record = results.FoldRecord.of(
         fold,
         dataset,
-        split,
-        leaked_share=plan.protocol.leaked_share(split),
-        constant_guess=float(np.median(dataset.labels[split["train"]].mean(1))),
+        own,
+        also=plan.sets.counts(split),
+        leaked_share=plan.protocol.leaked_share(own),
+        constant_guess=float(np.median(dataset.labels[own["train"]].mean(1))) if dataset.is_labelled else None,
         best_epoch=int(fitted.progress.best["epoch"]),
         history=fitted.progress.history,
     )
-    if plan.start.trained and not len(val) and plan.config.validation_share != 0:
+    if not dataset.is_labelled:
+        notes.append("No photo had an age to validate on. For calibrated intervals, run `faceage calibrate`.")
+    elif plan.known.trained.any() and not len(val) and plan.config.validation_share != 0:
         notes.append(
-            "The model in init trained on everyone who could have validated. For calibrated intervals, add photos of "
-            "new people, or repeat that model's own run with more epochs."
+            f"The model in init{' or teacher' * bool(plan.teacher)} trained on everyone who could have validated. For "
+            "calibrated intervals, add photos of new people, or give that model's own run a validation_share."
         )
     metrics = results.compose(plan.description(), predictions, [record.under(calibration)], len(plan.protocol), notes)
     if len(val):
@@ -172,7 +180,8 @@ def _conclude(
         parts = plan.architecture, arrays, plan.pipeline.alignment, calibration, dataset.description.groups
         familiarity = familiar_faces.record(dataset, val, validation.embedding, plan.protocol.same.person)
         model = model_folder.SavedModel(*parts, plan.start.base, familiarity)
-        model_folder.save(workdir / "model", model, plan.start.seen.plus(dataset, split), metrics)
+        seen = functools.reduce(lambda seen, piece: seen.plus(*piece), pieces, plan.seen)
+        model_folder.save(workdir / "model", model, seen, metrics)
         estimates_file.write(workdir, estimates)
         results.write(workdir, metrics, predictions, dataset, report=report, faces=plan.config.runtime.report_faces)
         (workdir / cross_fit.FOLDER).rmtree(missing_ok=True)

@@ -54,7 +54,7 @@ def write_pooled(plan: Plan, workdir: epath.Path, finished: list[int]) -> dict[s
         values = {fold_run.get(key) for fold_run in runs}
         run[key] = values.pop() if len(values) == 1 else "mixed"
     pooled = results.compose(run, predictions, records, len(plan.protocol), plan.notes())
-    split_file.write(workdir, plan.dataset, plan.protocol.tested(plan.known))
+    split_file.write(workdir, [plan.dataset], plan.protocol.tested(plan.known))
     results.write(workdir, pooled, predictions, plan.dataset, faces=plan.config.runtime.report_faces)
     return pooled
 

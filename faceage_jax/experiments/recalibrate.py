@@ -11,7 +11,8 @@ from faceage_jax import distribution, wording
 from faceage_jax.data import demo, likenesses, protocols
 from faceage_jax.data.protocols import Split
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import familiar_faces, score_model
+from faceage_jax.experiments import familiar_faces
+from faceage_jax.inference.examiner import Examiner
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import MIN_PEOPLE, Calibration, Evidence
 from faceage_jax.stored import model_folder, split_file
@@ -47,7 +48,7 @@ def calibrate(
             f"on, and {name} has {len(people)}. {' '.join(known.notes) or 'Add photos of more people.'}"
         )
 
-    estimate, embeddings = score_model.examine(model, dataset, rows)
+    estimate, embeddings = Examiner(model, dataset)(rows)
     spread = distribution.spread(estimate, scale)
     misses, part = low[rows] - spread.age, people_numbers % _PARTS
     # Each photo is judged under the shift that other people's photos give.
@@ -63,7 +64,7 @@ def calibrate(
     )
     metrics = results.compose(model.record["run"] | {"calibrated_on": name}, None, [], 0, [note, *known.notes])
     architecture = dataclasses.replace(model.architecture, shift=model.architecture.shift + shift)
-    split_file.write(out, dataset, split)
+    split_file.write(out, [dataset], split)
     familiarity = familiar_faces.record(dataset, rows, embeddings, same.person)
     changed = dataclasses.replace(model, architecture=architecture, calibration=calibration, familiarity=familiarity)
     model_folder.save(out, changed, seen.plus(dataset, split), metrics)

@@ -9,19 +9,15 @@ from etils import epath
 from faceage_jax import wording
 from faceage_jax.data import demo, likenesses, protocols
 from faceage_jax.data.dataset import Dataset
-from faceage_jax.data.protocols import Indices, Split
-from faceage_jax.distributed import hosts, mesh
+from faceage_jax.data.protocols import Split
+from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.plan import host_pipeline
-from faceage_jax.inference.batched import examine_rows, scoring_batch
-from faceage_jax.inference.frozen import FrozenFeatures
-from faceage_jax.models.model import Examined
-from faceage_jax.models.weights import frozen_names
+from faceage_jax.inference.examiner import Examiner
 from faceage_jax.scoring import familiarity, results
 from faceage_jax.scoring.predictions import Predictions
-from faceage_jax.stored import feature_cache, model_folder, split_file
+from faceage_jax.stored import model_folder, split_file
 from faceage_jax.stored.model_folder import SavedModel
 
 
@@ -41,7 +37,7 @@ def score(
     identity = {"scored_model": model.digest, "data": dataset.fingerprint, "unrelated_ids": unrelated_ids}
     workdir = workdirs.choose(named, "score", dataset.name, identity)
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
-    estimate, embeddings = examine(model, dataset, split["test"])
+    estimate, embeddings = Examiner(model, dataset)(split["test"])
     predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, 0)
     flags = model.familiarity.unlike(familiar_faces.measured(dataset, split["test"], embeddings)[0])
     unlike = familiarity.note(int(flags.sum()), len(flags))
@@ -54,19 +50,9 @@ def score(
     metrics = results.compose(
         run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes, *filter(None, [unlike])]
     )
-    hosts.on_lead(lambda: split_file.write(workdir, dataset, split))
+    hosts.on_lead(lambda: split_file.write(workdir, [dataset], split))
     hosts.on_lead(lambda: results.write(workdir, metrics, predictions, dataset))
     return workdir, metrics
-
-
-def examine(model: SavedModel, dataset: Dataset, rows: Indices) -> Examined:
-    architecture, arrays = model.architecture, model.arrays
-    pipeline = host_pipeline(dataset, model.alignment, architecture.res, scoring_batch())
-    if architecture.train_blocks is not None:
-        frozen = FrozenFeatures(architecture, arrays, model.compute, pipeline, feature_cache.default_folder())
-        frozen.fill(rows)
-        pipeline, arrays = frozen.pipeline, {name: arrays[name] for name in arrays.keys() - frozen_names(architecture)}
-    return examine_rows(architecture, mesh.replicate(arrays), pipeline, rows, model.compute)
 
 
 def split_for(model: SavedModel, dataset: Dataset, unrelated_ids: bool = False) -> tuple[Split, tuple[str, ...]]:

@@ -18,7 +18,7 @@ from faceage_jax.experiments import machine
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.identity import differences
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import Plan, make_plan, open_on_all_hosts, steps_of
+from faceage_jax.experiments.plan import Plan, make_plan, open_sets, steps_of
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def planned(
         if stored := workdirs.stored_run(workdir):
             plan = resumed(stored)
         else:
-            batch = machine.batch(today, lambda: len(open_on_all_hosts(today.dataset, data_root).rows))
+            batch = machine.batch(today, lambda: sum(len(one.rows) for one in open_sets(today, data_root)))
             plan = make_plan(today if batch == today.batch else load(kept={"machine_batch": batch}), data_root)
         folder = workdirs.choose(workdir, today.name, plan.dataset.name, plan.identity(fold))
         if not workdir and not folder.exists() and (begun := _begun_under_other_defaults(plan, fold, folder, load)):

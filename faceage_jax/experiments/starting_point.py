@@ -49,10 +49,7 @@ class StartingPoint:
                 self._published = published._replace(sha256=sha256)
         elif init != "random":
             self.trained = model_folder.load(init)
-            self.label = (
-                init if init in model_folder.SHIPPED else f"a model trained on {self.trained.record['run']['dataset']}"
-            )
-            self.digest, self.seen = self.trained.digest, self.trained.seen()
+            self.label, self.digest, self.seen = self.trained.label(init), self.trained.digest, self.trained.seen()
             _ = self._given
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments.identity import differences
 from faceage_jax.stored import migrations
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 _RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html", "split.csv", "cross_fit")
 

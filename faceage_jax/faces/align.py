@@ -11,6 +11,7 @@ from faceage_jax.faces.decode import Rgb
 
 # Eyes, nose and mouth corners as (x, y); the picture's left comes first.
 Landmarks = Float[np.ndarray, "5 2"]
+Box = Float[np.ndarray, " 4"]  # Left, top, right and bottom, as shares of the side.
 
 SIDE = 256
 # Eyes 68 px apart: the centre crop then holds the face from hairline to chin.
@@ -48,6 +49,13 @@ class Alignment:
         left, top = (round(edge) for edge in warp @ (-0.5, -0.5, 1) + 0.5)
         side = round(warp[0, 0] * closer.side)
         return slice(top, top + side), slice(left, left + side)
+
+    @property
+    def tight_box(self) -> Box:
+        """What a photo cropped to the face fills: from the forehead to just under the chin."""
+        (left, level), (right, _) = self.template[:2]
+        middle = (left + right) / 2
+        return ((middle, level, middle, level) + (right - left) * np.array([-1.35, -0.9, 1.35, 1.8])) / self.side
 
     def cut(self, photo: Rgb, landmarks: Landmarks | None) -> Rgb:
         """The face at `landmarks`, or without them the photo's central square."""

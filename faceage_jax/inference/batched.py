@@ -8,10 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from faceage_jax import parallel
+from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import mesh
 from faceage_jax.distribution import Estimate
+from faceage_jax.faces.align import Alignment
 from faceage_jax.models import precision
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture, Examined, Images
@@ -32,6 +35,11 @@ def examine_rows(
 
 def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
     return examine_rows(architecture, arrays, pipeline, rows).estimate
+
+
+def host_pipeline(dataset: Dataset, alignment: Alignment, res: int, batch: int, workers: int = 0) -> Pipeline:
+    workers = workers or (1 if jax.default_backend() == "cpu" else min(16, parallel.core_count()))
+    return Pipeline(dataset, alignment, res, batch, jax.process_index(), jax.process_count(), workers)
 
 
 def scoring_batch(head_alone: bool = False) -> int:

@@ -63,10 +63,7 @@ class FrozenFeatures:
         reader = dataclasses.replace(
             self._pictures, batch=jax.device_count() * (8 if jax.default_backend() == "cpu" else 64)
         )
-        bar = tqdm.tqdm(
-            total=len(missing), unit="picture", delay=5, mininterval=5, disable=not log.isEnabledFor(logging.INFO)
-        )
-        with bar, reader.evaluation(*np.array(missing).T) as batches:
+        with progress_bar(len(missing)) as bar, reader.evaluation(*np.array(missing).T) as batches:
             for start, images in zip(range(0, len(missing), reader.batch), batches, strict=True):
                 if any(hosts.gather(interrupts.is_terminated())):
                     raise Preempted("Stopped by SIGTERM. The features so far are cached, and the same command goes on.")
@@ -109,6 +106,10 @@ class FrozenFeatures:
     def _shape(self) -> tuple[int, ...]:
         res = self._pictures.res
         return jax.eval_shape(self._function, self._arrays, np.zeros((1, res, res, 3), np.uint8)).shape[1:]
+
+
+def progress_bar(pictures: int) -> tqdm.tqdm:
+    return tqdm.tqdm(total=pictures, unit="picture", delay=5, mininterval=5, disable=not log.isEnabledFor(logging.INFO))
 
 
 @functools.cache

@@ -76,8 +76,9 @@ def _age_check(test: dict[str, Any]) -> list[str]:
         not check["enough_minors"]
     )
     return [
-        f"To accept {float(share):.0%} of minors, validation gives a challenge age of {_span(check['challenge_age'])} "
-        f"({basis}): it accepts {minors} photos of minors, and rejects {adults} of adults"
+        f"To accept {float(share):.0%} of minors, validation gives a challenge age of "
+        f"{wording.span(check['challenge_age'])} ({basis}): "
+        f"it accepts {minors} photos of minors, and rejects {adults} of adults"
     ]
 
 
@@ -85,8 +86,4 @@ def _epochs(metrics: dict[str, Any]) -> list[str]:
     kept = [fold["best_epoch"] for fold in metrics["folds"] if fold["best_epoch"]]
     validated = any(fold["val"] for fold in metrics["folds"])
     why = "chosen on validation data" if validated else "the last, as nobody was set aside"
-    return [f"Kept epoch {_span(kept)} of {metrics['run']['epochs']}, {why}"] if kept else []
-
-
-def _span(values: list[int]) -> str:
-    return " to ".join(map(str, sorted({min(values), max(values)})))
+    return [f"Kept epoch {wording.span(kept)} of {metrics['run']['epochs']}, {why}"] if kept else []

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 
-from faceage_jax import distribution, spreadsheet
+from faceage_jax import distribution, files, spreadsheet
 from faceage_jax.ages import AgeScale, Ranges, range_name, years_outside
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices
@@ -44,7 +44,10 @@ class Predictions:
         years: dict[str, Any] = {"label": [row.label for row in rows]}
         columns: dict[str, Any] = {
             # As objects, since NumPy pads every string to the longest.
-            **{name: np.array([getattr(row, name) for row in rows], object) for name in ("path", "subject", "person")},
+            **{
+                name: np.array([getattr(row, name) for row in rows], object)
+                for name in ("path", "subject", "person", "digest")
+            },
             "face_found": np.array([row.face_found for row in rows], int),
             "fold": np.full(len(rows), fold),
             "dataset_row": indices,
@@ -88,6 +91,12 @@ class Predictions:
 
     def where(self, mask: np.ndarray) -> "Predictions":
         return Predictions(self.age_groups, {name: column[mask] for name, column in self.columns.items()}, {})
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the photos and their labels, in the data set's order."""
+        order = np.argsort(self["dataset_row"])
+        return files.fingerprint([self["digest"][order].tolist(), self.labels[order].tolist()])
 
     @property
     def in_years(self) -> bool:

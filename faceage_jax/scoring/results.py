@@ -32,6 +32,7 @@ class FoldRecord:
     copies_dropped: int = 0
     overlap_dropped: int = 0
     no_face_dropped: int = 0
+    also: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # Each further set's photos, by part.
     calibration_people: int = 0
     calibration: dict[str, Any] = dataclasses.field(default_factory=dict)
     leaked_share: float | None = None
@@ -58,6 +59,7 @@ def compose(
     metrics: dict[str, Any] = {"format_version": FORMAT_VERSION, "run": run, "partial": len(folds) < of_folds}
     if predictions is not None:
         test = score(predictions)
+        test["fingerprint"] = predictions.fingerprint
         by_number = {fold.fold: fold for fold in folds}
         own = [by_number[fold] for fold in predictions["fold"]]  # Each photo's fold.
         leaks, guesses = ([getattr(fold, name) for fold in own] for name in ("leaked_share", "constant_guess"))
@@ -73,7 +75,10 @@ def compose(
         metrics |= {"covers": _covers(run, test, len(folds), of_folds), "test": test}
         if skipped := sorted(predictions.groups.keys() - test["by_group"].keys()):
             notes = [*notes, f"No scores by {', '.join(skipped)}: too many distinct values for a group."]
-    return metrics | {"notes": notes + _left_out(folds), "folds": [dataclasses.asdict(fold) for fold in folds]}
+    return metrics | {
+        "notes": notes + _left_out(folds) + _further_sets(folds),
+        "folds": [dataclasses.asdict(fold) for fold in folds],
+    }
 
 
 def read(workdir: epath.Path) -> dict[str, Any]:
@@ -155,4 +160,17 @@ def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
         notes.append(f"Not used: {wording.count_of(faceless, 'picture')} in which no face was found{each}.")
     if overlap := max(fold.overlap_dropped for fold in folds):
         notes.append(f"Not trained on: {wording.count_of(overlap, 'photo')} of people who are tested{each}.")
+    return notes
+
+
+def _further_sets(folds: Sequence[FoldRecord]) -> list[str]:
+    notes = []
+    for name in folds[0].also if folds else ():
+        counts = [fold.also.get(name, {}) for fold in folds]
+        spans = {part: wording.span([own.get(part, 0) for own in counts]) for own in counts for part in sorted(own)}
+        trained, left = spans.pop("train", "0"), "; ".join(f"{part}: {count}" for part, count in spans.items())
+        notes.append(
+            f"Also trained on {trained} of the photos in {name}{' in a fold' * (len(folds) > 1)}."
+            + f" Left out ({left})." * bool(left)
+        )
     return notes

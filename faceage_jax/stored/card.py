@@ -22,12 +22,15 @@ def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibratio
         "Model": run["model"],
         "Started from": run["init"],
         "Data": f"{run['dataset']}{synthetic}",
+        **({"Also": ", ".join(run["also"])} if "also" in run else {}),
+        **({"Teacher": run["teacher"]} if "teacher" in run else {}),
         "Recipe": f"{run['recipe']}, seed {run['seed']}",
         "Range": str(scale),
         "Intervals": intervals,
     }
     for fold in metrics["folds"]:
-        facts["Protocol"] = f"{run['protocol']}, fold {fold['fold']}, {fold['train']:,} training images"
+        images = fold["train"] + sum(parts.get("train", 0) for parts in fold["also"].values())
+        facts["Protocol"] = f"{run['protocol']}, fold {fold['fold']}, {images:,} training images"
     # Names come from the user. In an indented block they stay text wherever the card is rendered.
     block = [*(f"{name + ':':<14}{value}" for name, value in facts.items()), "", *headline(metrics)]
     indented = "\n".join(f"    {line}".rstrip() for line in "\n".join(block).splitlines())
@@ -50,7 +53,7 @@ tags: [age-estimation, jax]
   employment, asylum, policing or care.
 - Scores and intervals hold for photos like the training data. Expect larger errors on ages, groups and
   cameras that were rare there. The model never answers outside its range.
-- The model inherits the terms of its training data and of the weights it started from.
+- The model inherits the terms of its training data, of the weights it started from, and of any teacher.
 - `seen.json` holds hashes of the photos, faces and subject ids that it met, which keep them out of later scores.
   Someone who has a photo or an id can test whether it is among them. Prediction does not need the file.
 """

@@ -24,6 +24,7 @@ _NEUTRAL = {
     "model.resnext.reopen_last_stage": False,
     "optimizer.stage_decay": 1.0,
 }
+_DEGRADATIONS = ("sepia", "low_res", "blur", "dark", "jpeg", "surroundings")  # Since version 4.
 _FIRST_TUNED_RECIPE = (
     *_NEUTRAL,
     *("batch", "model.forest.update_every"),
@@ -51,6 +52,9 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
             part |= config["model"][part["name"]]
     if stored["format_version"] <= 2:
         record["kept"]["refit_from_steps"] = False
+    if stored["format_version"] <= 3 and "augment" in identity:
+        identity["augment"] |= dict.fromkeys(_DEGRADATIONS, 0.0)
+        record["kept"] |= {f"augment.{name}": 0.0 for name in _DEGRADATIONS}
     record["kept"]["machine_batch"] = config.get("machine_batch", 0)  # Up to version 2, no machine had a say.
     return record
 
@@ -70,7 +74,7 @@ def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol
         def _validation(self, rest: Indices, fold: int, known: Known) -> Indices:
             people = self._by_person(rest, "validation")
             drawn = people[: max(1, round(len(people) * 0.1), min(10, len(people) // 5))]
-            return given if len(given := rest[self._given_val[rest]]) else np.concatenate([rest[:0], *drawn])
+            return given if len(given := rest[self.given_val[rest]]) else np.concatenate([rest[:0], *drawn])
 
     rows = [Version1Row(row.path, row.age, row.subject, row.part, row.fold, digest=row.digest) for row in dataset.rows]
     return Version1Protocol(name, rows, Sameness.of(rows), public=True)

@@ -65,6 +65,10 @@ class SavedModel:
     def compute(self) -> Compute:
         return migrations.served_compute(self.record, precision.served())
 
+    def label(self, named: str) -> str:
+        """For results and cards, which hold no path."""
+        return named if named in SHIPPED else f"a model trained on {self.record['run']['dataset']}"
+
     def seen(self) -> Seen:
         path = self.locate(SEEN)
         if not path.exists():

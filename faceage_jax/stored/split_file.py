@@ -1,7 +1,8 @@
-"""split.csv: the part that each photo has in a run, in the data set's order."""
+"""split.csv: the part that each photo has in a run, in the data sets' order."""
 
 import csv
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
@@ -13,8 +14,11 @@ from faceage_jax.data.protocols import Split
 NAME = "split.csv"
 
 
-def write(workdir: epath.Path, dataset: Dataset, split: Split) -> None:
-    spreadsheet.write(workdir / NAME, {"path": [row.path for row in dataset.rows], "part": split.parts.tolist()})
+def write(workdir: epath.Path, datasets: Sequence[Dataset], split: Split) -> None:
+    columns = {"path": [row.path for dataset in datasets for row in dataset.rows], "part": split.parts.tolist()}
+    if len(datasets) > 1:
+        columns["dataset"] = [dataset.name for dataset in datasets for _ in dataset.rows]
+    spreadsheet.write(workdir / NAME, columns)
 
 
 def read(workdir: epath.Path) -> Split:

@@ -94,7 +94,7 @@ class _Loop:
         share = config.batch // jax.process_count()
         requests = {request: mesh.shard(np.full(share, request, np.uint8)) for request in Request}
         with (
-            job.pipeline.training(job.train, job.targets, self.steps, config.seed) as batches,
+            job.pipeline.training(job.train, job.targets, self.steps, config.seed, job.lessons) as batches,
             contextlib.closing(mesh.sent_ahead(batches, 2 * steps_ahead())) as sent,
         ):
             for step, batch in self.monitor.timed_input(sent):
@@ -207,7 +207,8 @@ class _Loop:
         checkpoint = self.checkpoints.restore_newest()
         if checkpoint is None:
             with ThreadPoolExecutor(1) as beside:  # Drawing and converting weights takes about as long as this.
-                beside.submit(self.compiled.prepare, self.config.batch, job.pipeline.example(job.train[0]))
+                example = job.pipeline.example(job.train[0])
+                beside.submit(self.compiled.prepare, self.config.batch, example, job.lessons is not None)
                 weights = mesh.to_host(hosts.together(job.first_weights))
                 return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
 

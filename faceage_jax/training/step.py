@@ -123,7 +123,7 @@ class Steps:
         self, params: Arrays, state: Arrays, batch: Any, keys: Key[Array, " batch"]
     ) -> tuple[Float[Array, ""], tuple[Arrays, Logs, Pooled]]:
         model = self._model(Weights(params, state))
-        logs, features = objective.losses(model, batch.images, batch.labels, keys)
+        logs, features = objective.losses(model, batch, keys)
         return logs["loss"], (learning_weights(model).state, logs, features)
 
     def _model(self, weights: Weights) -> AgeModel:
@@ -153,14 +153,15 @@ class Compiled:
         """With shapes in place of arrays."""
         return self.begin.eval_shape(learning_weights(blank_model(self._steps.architecture)))
 
-    def prepare(self, batch: int, example: Any) -> Any:
+    def prepare(self, batch: int, example: Any, taught: bool = False) -> Any:
         """Compiles `train` ahead of its first call, for a batch of inputs like `example`."""
 
         def like(leaf: Any, *rows: int) -> Any:
             sharding = meshes.by_batch(self._mesh) if rows else meshes.replicated(self._mesh)
             return jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype, sharding=sharding)
 
-        inputs = Batch(like(example, batch), like(np.zeros(2, np.float32), batch)), like(np.uint8(), batch)
+        lessons = like(self._steps.architecture.scale.bins, batch) if taught else None
+        inputs = Batch(like(example, batch), like(np.zeros(2, np.float32), batch), lessons), like(np.uint8(), batch)
         state, constants = jax.tree.map(like, (self.blank_state, RunConstants(np.uint32(), np.int32())))
         return self.train.lower(state, *inputs, constants).compile()
 

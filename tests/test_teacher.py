@@ -1,0 +1,137 @@
+"""Distillation and further sets, from the loss to whole runs."""
+
+import csv
+
+import numpy as np
+import pytest
+from flax import nnx
+from support import (
+    ABC_SWIN,
+    CA_XTREE,
+    demo_with_labels,
+    gaussians,
+    metrics_of,
+    normal,
+    predictions_of,
+    write_photo_table,
+)
+
+import faceage_jax
+from faceage_jax import UserError, distribution
+from faceage_jax.ages import AgeScale
+from faceage_jax.data.dataset import data_root
+from faceage_jax.data.pipeline import Batch
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.plan import make_plan
+from faceage_jax.inference.examiner import Examiner
+from faceage_jax.models import registry
+from faceage_jax.models.interface import Compute
+from faceage_jax.models.model import AgeModel, Architecture
+from faceage_jax.stored import model_folder
+from faceage_jax.training import objective
+
+SMALL = "siglip:size=nano,res=32,head=softmax,epochs=2,batch=16"
+
+
+@pytest.mark.parametrize("head", sorted(registry.specs("head")))
+def test_the_loss_is_the_heads_own_expected_under_the_teacher(head):
+    scale, specs = AgeScale(20, 23), (registry.specs("backbone")["siglip"]("nano"), registry.specs("head")[head]())
+    model = AgeModel(Architecture(*specs, 32, scale, train_blocks=0), Compute(), nnx.Rngs(0))
+    features, labels = normal(0, 2, model.backbone.width), np.float32([[21, 21], [22, 22]])
+    lessons = np.float32([[0.1, 0, 0.2, 0.1], [0.5, 0.5, 0, 0]])  # A labelled photo, and one without a label.
+    outputs = model(features)[0]
+    at = {age: np.array(model.head.loss(outputs, np.float32([age, age]))) for age in range(20, 24)}
+    first, second = 0.6 * at[21][0] + 0.1 * at[20][0] + 0.2 * at[22][0] + 0.1 * at[23][0], (at[20][1] + at[21][1]) / 2
+    loss = objective.losses(model, Batch(features, labels, lessons), None)[0]["loss"]
+    assert loss == pytest.approx((first + second) / 2, rel=1e-4)
+
+
+def test_a_teachers_ages_go_to_the_students_bins():
+    taught = gaussians([3, 50], [4, 30])
+    narrow = distribution.rescaled(taught, AgeScale(), AgeScale(16, 77))
+    expected = np.column_stack([taught[:, :17].sum(1), taught[:, 17:77], taught[:, 77:].sum(1)])
+    np.testing.assert_allclose(narrow, expected)
+    groups = distribution.rescaled(taught, AgeScale(), AgeScale.of_groups(("0-2", "8-12", "60-100")))
+    np.testing.assert_allclose(groups, np.add.reduceat(taught, [0, 6, 37], 1))
+    wide = distribution.rescaled(narrow, AgeScale(16, 77), AgeScale())
+    np.testing.assert_allclose(wide, np.pad(narrow, ((0, 0), (16, 45))))
+
+
+def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
+    teacher, bare = demo_run(ABC_SWIN), demo_with_labels("bare_demo", lambda age: (None, None))
+    run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
+    assert "test" not in run.metrics and "faceage calibrate" in run.metrics["notes"][0]
+    student, demo = model_folder.load(run.workdir), make_plan(load_config(CA_XTREE), data_root()).dataset
+    ages = Examiner(student, demo)(np.arange(128)).estimate.age
+    assert np.abs(ages - demo.labels[:128, 0]).mean() < 10  # A constant guess gets 20.
+
+
+@pytest.fixture(scope="module")
+def school(tmp_path_factory):
+    """People 0-19 are the main set. The teacher knows 16-23, `aged` has 10-29, and `bare` 28-33 without ages."""
+    folder = tmp_path_factory.mktemp("school")
+    for name, first, people in (("pupils", 0, 20), ("staff", 16, 8), ("aged", 10, 20), ("bare", 28, 6)):
+        table = write_photo_table(folder, people=people, name=name, first=first)
+        faceage_jax.prepare("csv", table, align="none", unlabelled=name == "bare")
+    shape = {"cross_fit": 0, "validation_share": 0}
+    return faceage_jax.train(f"{SMALL},dataset=staff,protocol=all", workdir=folder / "teacher", overrides=shape).workdir
+
+
+def test_further_sets_and_a_teacher_leave_the_score_clean_and_are_counted(school, tmp_path, faceage):
+    config = f"--config={SMALL},dataset=pupils,protocol=kfold,also=aged+bare,teacher={school}"
+    status, out, err = faceage("evaluate", config, f"--workdir={tmp_path}/run")
+    assert status == 0, err
+    assert {row["subject"] for row in predictions_of(tmp_path / "run")} == {f"p{person}" for person in range(16)}
+    assert "Left out of the score: 12 photos of 4 people" in out
+    assert "Also trained on 12 of the photos in bare in a fold. Left out (copy: 6)." in out
+
+    for fold in (tmp_path / "run").glob("fold_*"):
+        with (fold / "split.csv").open(newline="") as file:
+            rows = [(int(row["path"][4:-4]) // 3, row["dataset"], row["part"]) for row in csv.DictReader(file)]
+        trained = {person for person, _, part in rows if part == "train"}
+        held = {person for person, _, part in rows if part in ("val", "test")}
+        assert held.isdisjoint(trained | set(range(16, 24))) and trained >= set(range(20, 34))
+        counts = metrics_of(fold)["folds"][0]["also"]["aged"]
+        assert counts["train"] == 30 and sum(counts.values()) == 60
+
+    for seen in ("staff", "bare"):  # The teacher's, and a further set's.
+        dataset = make_plan(load_config(f"{SMALL},dataset={seen},protocol=all,teacher={fold}"), data_root())
+        assert dataset.known.trained.all()
+    assert "Teacher:      a model trained on staff" in (fold / "model/README.md").read_text()
+    assert "also" in faceage("evaluate", config.replace("aged+bare", "aged"), f"--workdir={tmp_path}/run")[2]
+
+
+def test_the_teacher_sees_clean_faces_once(school, tmp_path, monkeypatch):
+    config = load_config(f"{SMALL},dataset=pupils,also=bare,teacher={school}", {"runtime.feature_cache": tmp_path})
+    plan = make_plan(config, data_root())
+    job = plan.job(split := plan.split(0))
+    for (dataset, own), start, share in zip(plan.sets.each(split), (0, 60), (0.5, 1), strict=True):
+        clean = Examiner(model_folder.load(school), dataset)(own["train"]).estimate.probabilities
+        np.testing.assert_allclose(job.lessons[start + own["train"]], share * clean, atol=1e-6)
+    assert not job.lessons[split["test"]].any() and np.isfinite(job.targets).all()
+
+    monkeypatch.setattr(Examiner, "__call__", None)
+    np.testing.assert_array_equal(make_plan(config, data_root()).job(split).lessons, job.lessons)
+
+
+def test_cross_fitting_calibrates_on_the_main_set_alone(school, tmp_path):
+    run = faceage_jax.train(f"{SMALL},dataset=pupils,also=aged", workdir=tmp_path, overrides={"cross_fit": 2})
+    assert run.metrics["folds"][0]["calibration_people"] == 16
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ("dataset=pupils,also=bare", "bare has no ages"),
+        ("dataset=pupils,also=aged+aged", "Name each set once"),
+        ("dataset=pupils,also=pupils", "Name each set once"),
+        ("dataset=pupils,also=typo", "No data set named 'typo'"),
+        ("dataset=pupils,teacher=./typo", "typo does not exist"),
+        ("dataset=pupils,teacher_weight=2", "teacher_weight is 2"),
+        ("dataset=bare", "add teacher=MODEL"),
+        ("dataset=staff,teacher={}", "init or teacher has seen everyone"),
+    ],
+)
+def test_mistakes(school, tmp_path, choices, message):
+    with pytest.raises(UserError, match=message):
+        faceage_jax.train(f"{SMALL},{choices.format(school)}", workdir=tmp_path)

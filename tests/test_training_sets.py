@@ -1,0 +1,172 @@
+"""No route lets a validation or test person into training: another set, a teacher or an ancestor."""
+
+import hashlib
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from faceage_jax import UserError
+from faceage_jax.ages import AgeScale
+from faceage_jax.data import likenesses, training_sets
+from faceage_jax.data.dataset import Dataset, Description, Row
+from faceage_jax.data.protocols import Protocol, Split
+from faceage_jax.data.seen import Seen
+from faceage_jax.data.training_sets import TrainingSets
+from faceage_jax.faces.align import Alignment
+
+
+def photo(picture, subject="", saved=0, age=30.0, **more):
+    """Files of one picture differ in their bytes, and in a few bits of their likeness."""
+    return Row(f"{picture}/{saved}", age, subject, digest=f"{picture}/{saved}", **more)
+
+
+def data_set(name, rows, kind="csv", **description):
+    rows = tuple(rows)
+    return Dataset(name, Description(kind, "holdout", public=kind != "csv", **description), rows, rows, name)
+
+
+def likeness_of(row):
+    picture, saved = row.path.split("/")
+    bits = np.frombuffer(hashlib.shake_128(picture.encode()).digest(64), np.uint8).copy()
+    bits[[31, 63]] ^= int(saved)
+    return bits
+
+
+@pytest.fixture(autouse=True, scope="module")
+def stand_in_likenesses():
+    def of(rows, _):  # These sets have their rows in place of shards.
+        return np.array([likeness_of(row) for row in rows])
+
+    with mock.patch.object(likenesses, "likenesses", of), mock.patch("faceage_jax.data.seen.likenesses", of):
+        yield
+
+
+def joined(main, *also, **options):
+    return TrainingSets(main, likenesses.sameness(main), also, **options)
+
+
+def trained_on(dataset):
+    return Seen().plus(dataset, Split(np.full(len(dataset.rows), "train", object)))
+
+
+def tied(sets):
+    """For each photo, by set and row, all that a chain of pictures and ids leads to. Written apart from the product."""
+    photos = [(dataset, index, row) for dataset in sets for index, row in enumerate(dataset.rows)]
+    marks = {
+        (dataset.name, index): {row.path.split("/")[0]} | ({float(row.subject)} if row.subject else set())
+        for dataset, index, row in photos
+    }
+    reach = {key: {key} for key in marks}
+    for one, other in itertools.combinations(marks, 2):
+        if marks[one] & marks[other] and reach[one] is not reach[other]:
+            merged = reach[one] | reach[other]
+            reach.update(dict.fromkeys(merged, merged))
+    return reach
+
+
+def random_set(name, chance, people, count):
+    """A person has three pictures. A set may not name people, may spell ids its own way, or go by a second id."""
+    named, spelling, alias = chance.random() < 0.7, chance.choice(["{}", "{:03d}", "{}.0"]), 100 * chance.integers(2)
+    chosen = {(chance.choice(people), chance.integers(3), chance.integers(3)) for _ in range(count)}
+    return data_set(
+        name,
+        [photo(f"p{who}-{which}", spelling.format(who + alias) * named, saved) for who, which, saved in sorted(chosen)],
+    )
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**32), st.sampled_from(["holdout", "kfold", "all"]))
+def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
+    chance = np.random.default_rng(seed)
+    main = random_set("main", chance, range(30), 70)
+    also = [random_set(f"also{number}", chance, range(45), 30) for number in range(2)]
+    # The teacher and the ancestor trained on parts of sets that this run knows, so that every tie can be seen.
+    sources = [
+        data_set(f"source{n}", whole.rows[::9])
+        for n, whole in enumerate([main, *also][pick] for pick in chance.integers(3, size=2))
+    ]
+    sets, protocol = joined(main, *also), Protocol(name, main.rows, likenesses.sameness(main), False)
+    seen = Seen.from_json((trained_on(sources[0]) | trained_on(sources[1])).to_json())
+    split = sets.extended(protocol.split(len(protocol) - 1, sets.known_to(seen)))
+    parts = {(dataset.name, index): part for dataset, own in sets.each(split) for index, part in enumerate(own.parts)}
+
+    reach, own_reach = tied([main, *also, *sources]), tied([main])
+    for key, part in parts.items():
+        if part in ("val", "test"):
+            assert key[0] == "main"
+            assert not [other for other in reach[key] if other[0].startswith("source")]
+            assert not [other for other in reach[key] if other[0].startswith("also") and parts[other] == "train"]
+            assert not [other for other in own_reach[key] if parts[other] == "train"]
+    # Nothing is lost for no reason: each picture of someone whom the main set lacks trains, once.
+    pictures = {
+        (dataset.name, index): row.path.split("/")[0] for dataset in sets for index, row in enumerate(dataset.rows)
+    }
+    training = [pictures[key] for key, part in parts.items() if part == "train"]
+    assert len(training) == len(set(training))
+    assert {pictures[key] for key in parts if all(other[0] != "main" for other in reach[key])} <= set(training)
+    assert sum(sum(counts.values()) for counts in sets.counts(split).values()) == sum(len(one.rows) for one in also)
+
+
+MAIN = [photo("a", "1"), photo("b", "2"), photo("c", "3")]
+SPLIT = Split(np.array(["train", "val", "test"], object))
+
+
+def further_parts(rows, kinds=("csv", "csv"), **options):
+    sets = joined(data_set("main", MAIN, kinds[0]), data_set("more", rows, kinds[1]), **options)
+    return sets.extended(SPLIT).parts[3:].tolist()
+
+
+def test_why_a_further_photo_is_left_out():
+    reasons = {
+        "train": [photo("d", "1"), photo("e", "4", age=10.0, age_to=25.0), photo("f", "5")],
+        training_sets.HELD_OUT: [photo("g", "02"), photo("c", "6", saved=1), photo("h", "6")],
+        "copy": [photo("a", "7", saved=1), photo("f", "5", saved=1), photo("i", "8"), photo("i", "8", 1, age=31.0)],
+        "no face": [photo("j", "9", face_found=False)],
+        training_sets.OWN_TEST: [photo("k", "10", part="test"), photo("l", "10", part="train")],
+        training_sets.OUT_OF_RANGE: [photo("m", "11", age=15.0), photo("n", "12", age=78.0, age_to=122.0)],
+    }
+    parts = further_parts([row for rows in reasons.values() for row in rows], scale=AgeScale(16, 77))
+    assert parts == [reason for reason, rows in reasons.items() for _ in rows]
+
+
+def test_a_labelled_copy_is_kept_before_an_unlabelled_one():
+    sets = data_set("main", MAIN), data_set("bare", [photo("d", age=None)]), data_set("aged", [photo("d", saved=1)])
+    assert joined(*sets, taught=True).extended(SPLIT).parts[3:].tolist() == ["copy", "train"]
+
+
+def test_a_label_must_lie_in_one_of_the_models_groups():
+    rows = [photo("d", age=1.0), photo("e", age=3.0), photo("f", age=4.0, age_to=6.0), photo("g", age=2.0, age_to=4.0)]
+    parts = further_parts(rows, scale=AgeScale.of_groups(("0-2", "4-6")))
+    assert parts == ["train", training_sets.OUT_OF_RANGE] * 2
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options", "shares_a_photo", "one_person"),
+    [
+        (("fgnet", "fgnet"), {}, False, True),
+        (("fgnet", "csv"), {}, False, True),
+        (("fgnet", "morph2"), {}, False, False),
+        (("fgnet", "morph2"), {}, True, True),
+        (("csv", "csv"), {"unrelated_ids": True}, True, False),
+    ],
+)
+def test_when_equal_ids_are_one_person(kinds, options, shares_a_photo, one_person):
+    parts = further_parts([photo("d", "3"), photo("a" if shares_a_photo else "e", "1", saved=1)], kinds, **options)
+    assert parts[0] == (training_sets.HELD_OUT if one_person else "train")
+
+
+def test_cross_fitting_holds_a_persons_further_photos_out_too():
+    sets = joined(data_set("main", MAIN), data_set("more", [photo("d", "1"), photo("e", "2")]))
+    whole = sets.extended(Split(np.array(["train", "train", "test"], object)))
+    assert sets.without(whole, np.array([0]))["train"].tolist() == [1, 4]
+
+
+def test_a_set_that_cannot_be_used_is_refused():
+    with pytest.raises(UserError, match=r"bare has no ages.*teacher="):
+        joined(data_set("main", MAIN), data_set("bare", [photo("d", age=None)]))
+    with pytest.raises(UserError, match=r"whole is not aligned.*--align=auto"):
+        joined(data_set("main", MAIN), data_set("whole", [photo("d")], alignment=Alignment("none")))
