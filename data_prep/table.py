@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import bs4
 import python_calamine
+from etils import epath
 
 from faceage_jax import wording
 from faceage_jax.errors import UserError
@@ -38,7 +39,7 @@ class _Candidate(NamedTuple):
 
 
 def read_table(
-    path: Path,
+    path: Path | epath.Path,
     required: tuple[str, ...],
     serves_as: Callable[[str, str], bool] = operator.eq,
     remedy: str = "Name the columns so.",
@@ -64,7 +65,7 @@ def read_table(
     return _lines(path, min(headers, key=lambda row: (row.number, -len(row.names))))
 
 
-def _lines(path: Path, header: _Candidate) -> Iterator[Line]:
+def _lines(path: Path | epath.Path, header: _Candidate) -> Iterator[Line]:
     names = header.names
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise UserError(f"{path} has more than one column named {repeated[0]!r}. Rename or remove one.")
@@ -83,7 +84,7 @@ def _lines(path: Path, header: _Candidate) -> Iterator[Line]:
         )
 
 
-def _in_text(path: Path) -> Iterator[_Candidate]:
+def _in_text(path: Path | epath.Path) -> Iterator[_Candidate]:
     text = bs4.UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
     lines = io.StringIO(text, newline=None).readlines()
     for number, line in enumerate(lines[:_HEADER_WITHIN], start=1):
@@ -93,7 +94,7 @@ def _in_text(path: Path) -> Iterator[_Candidate]:
                 yield _Candidate(number, names, functools.partial(_split, path, lines, number, separator, len(names)))
 
 
-def _split(path: Path, lines: list[str], number: int, separator: str, width: int) -> Iterator[list[str]]:
+def _split(path: Path | epath.Path, lines: list[str], number: int, separator: str, width: int) -> Iterator[list[str]]:
     try:
         for cells in csv.reader(lines[number:], delimiter=separator, skipinitialspace=True, strict=True):
             # A note may run over lines, but two stray quotes would swallow the rows between them.
@@ -105,7 +106,7 @@ def _split(path: Path, lines: list[str], number: int, separator: str, width: int
         raise UserError(f"{path} has a stray quote in row {number + 1} ({error}). Mend that row.") from error
 
 
-def _in_workbook(path: Path) -> Iterator[_Candidate]:
+def _in_workbook(path: Path | epath.Path) -> Iterator[_Candidate]:
     try:
         workbook = python_calamine.load_workbook(io.BytesIO(path.read_bytes()))
         sheets = {

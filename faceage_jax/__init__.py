@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from faceage_jax.api import Run, calibrate, evaluate, train
     from faceage_jax.data_prep.prepare import prepare
     from faceage_jax.distribution import Estimate
+    from faceage_jax.experiments.compare import compare
     from faceage_jax.inference.answers import Face, Skipped, Track
     from faceage_jax.inference.estimator import AgeEstimator
     from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec, Link
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features", "Head",
-    "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError", "calibrate", "evaluate", "prepare", "register", "train",
+    "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError",
+    "calibrate", "compare", "evaluate", "prepare", "register", "train",
 ]  # fmt: skip
 _HOMES = {
     "ages": ("AgeScale",),
     "api": ("Run", "calibrate", "evaluate", "train"),
     "data_prep.prepare": ("prepare",),
+    "experiments.compare": ("compare",),
     "inference.answers": ("Face", "Skipped", "Track"),
     "inference.estimator": ("AgeEstimator",),
     "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec", "Link"),

@@ -1,8 +1,9 @@
 """Training, evaluating and calibrating from Python. The commands of the same names are shells over these."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from etils import epath
 from faceage_jax import files, xla
 from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import all_folds, duration, one_run, recalibrate, score_model, settle
+from faceage_jax.experiments import all_folds, duration, one_run, recalibrate, score_model, seeds, settle
 from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.compare import compare
 from faceage_jax.library_call import library_call
-from faceage_jax.training.monitor import Callback
+from faceage_jax.training.monitor import Callback, labelled
 
 PathLike = str | os.PathLike[str]
 
@@ -23,6 +25,8 @@ PathLike = str | os.PathLike[str]
 class Run:
     workdir: Path | epath.Path  # The second in a bucket.
     metrics: dict[str, Any] = dataclasses.field(repr=False)  # What metrics.json holds.
+    # For `seed=0-2`, each seed's run. `metrics` is then what `compare` makes of them, if they have test scores.
+    seeds: tuple["Run", ...] = ()
 
 
 def train(
@@ -38,6 +42,8 @@ def train(
     `config` is as for the command, such as "abc_swin:dataset=mine". `overrides` sets any field by its dotted name.
     `callback(step, scalars)` gets what TensorBoard gets.
     """
+    if several := seeds.asked_for(config, overrides):
+        return _each_seed(functools.partial(train, config, data_dir=data_dir), several, workdir, overrides, callback)
     with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir)) as (plan, folder):
         duration.warn_of_days(plan, {plan.config.fold: folder})
         return _run(*one_run.train(plan, folder, callback))
@@ -62,6 +68,10 @@ def evaluate(
                 "Give a config, or a data set to score a model on. A config names its own data set, as in "
                 "abc_swin:dataset=NAME, and has its own field unrelated_ids."
             )
+        if several := seeds.asked_for(config, overrides):
+            folds = folds if folds is None or isinstance(folds, str | int) else list(folds)  # It may be an iterator.
+            one = functools.partial(evaluate, config, data_dir=data_dir, folds=folds)
+            return _each_seed(one, several, workdir, overrides, callback)
         with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir), True) as (plan, folder):
             return _run(*all_folds.evaluate(plan, folds, folder, callback))
     if not dataset or config or overrides or folds is not None:
@@ -76,6 +86,28 @@ def calibrate(
     """Writes `model` to the new folder `out`, with its bias and intervals fitted to a prepared `dataset`."""
     with library_call(), xla.compilation_cache():
         return _run(*recalibrate.calibrate(model, dataset, data_root(data_dir), workdirs.resolved(out), unrelated_ids))
+
+
+def _each_seed(
+    run: Callable[..., Run],
+    several: range,
+    workdir: PathLike | None,
+    overrides: Mapping[str, Any] | None,
+    callback: Callback | None,
+) -> Run:
+    with library_call():
+        runs = tuple(
+            run(
+                workdir=seeds.folder_for(workdir, seed),
+                overrides={**(overrides or {}), "seed": seed},
+                callback=labelled(callback, seed=seed),
+            )
+            for seed in several
+        )
+    # Jobs that share the folds may leave each seed with other ones for now.
+    alike = all("test" in own.metrics and own.metrics["covers"] == runs[0].metrics["covers"] for own in runs)
+    summary = compare([own.workdir for own in runs]) if alike else {}
+    return Run(runs[0].workdir.parent, summary, runs)
 
 
 def _run(workdir: epath.Path, metrics: dict[str, Any]) -> Run:

@@ -3,6 +3,7 @@
 `format_1.json` holds what that version wrote. The weights are too large to keep, so they follow from their names.
 `format_1.tar.xz` holds whole folders that it wrote: data sets of drawn faces, finished runs and a half-done one.
 `format_2_runs.tar.xz` holds what version 2 made of one of those sets: a finished run, and a half-done one in `runs/`.
+`format_3_runs.tar.xz` holds the same of version 3, with augmented views of frozen features.
 """
 
 import hashlib
@@ -16,7 +17,9 @@ import pytest
 import safetensors.numpy
 from support import metrics_of, predictions_of, snapshot
 
+import faceage_jax
 from faceage_jax import AgeEstimator, cli
+from faceage_jax.configs import common
 
 STORED = json.loads((Path(__file__).parent / "format_1.json").read_text())
 PHOTO = (np.indices((256, 256, 3)).prod(0) // 300 % 256).astype(np.uint8)
@@ -128,6 +131,28 @@ def test_a_half_done_run_of_format_2_ends_as_it_would_have_on_any_machine(second
     assert (list(half.parent.iterdir()), metrics_of(half)["resumed_from_step"]) == ([half], 3)
     ours, theirs = ([float(row["predicted_age"]) for row in predictions_of(run)] for run in (half, finished))
     assert ours == pytest.approx(theirs, abs=0.01)
+
+
+def test_a_half_done_run_of_format_3_takes_no_later_augmentation(old, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "format_3_runs.tar.xz", old, filter="data")
+    monkeypatch.chdir(old)
+    tuned = common.use_tuned_recipe
+    monkeypatch.setattr(
+        common, "use_tuned_recipe", lambda config, rate: (tuned(config, rate), config.augment.update(dark=1.0))
+    )
+    config = "siglip:dataset=old,size=nano,res=32,head=softmax,epochs=4,batch=8"
+    run = faceage_jax.train(config, overrides={"views": 2, "cross_fit": 0})
+    assert (list(Path("runs").resolve().iterdir()), run.metrics["resumed_from_step"]) == ([run.workdir], 3)
+    ours, theirs = (
+        [float(row["predicted_age"]) for row in predictions_of(own)] for own in (run.workdir, old / "format_3/finished")
+    )
+    assert ours == pytest.approx(theirs, abs=0.01)
+
+
+def test_old_results_can_be_compared(second, faceage, tmp_path):
+    for run, figure in ((tmp_path / "finished", "mae"), (second[0], "mae"), (tmp_path / "adience", "exact")):
+        assert faceage_jax.compare(run)["groups"][0]["mean"] == pytest.approx(metrics_of(run)["test"][figure], abs=1e-4)
+    assert "different test sets" in faceage("compare", tmp_path / "finished", tmp_path / "adience")[2]
 
 
 def test_what_an_old_model_saw_stays_out_of_a_score(old, faceage):

@@ -9,8 +9,8 @@ KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fai
 _MODEL = "builtin (the default), zero-shot, a workdir, the model folder in it, or a Hugging Face repo id"
 _CONFIG = (
     "abc_swin, ca_xtree, siglip or a config file, then choices after a colon: abc_swin:dataset=fgnet,size=tiny. "
-    "The choices are dataset, size, res, head, train_blocks, recipe, epochs, protocol, fold, batch, seed and init. "
-    "--config.a.b=value sets any field."
+    "The choices are dataset, also, size, res, head, train_blocks, recipe, epochs, protocol, fold, batch, seed (or a "
+    "range, 0-2), init and teacher. --config.a.b=value sets any field."
 )
 
 
@@ -63,6 +63,10 @@ def build_parser() -> argparse.ArgumentParser:
     calibrate.add_argument("--out", required=True, metavar="DIR")
     calibrate.add_argument("--unrelated_ids", action="store_true", help="equal subject ids are other people")
 
+    compare = command("compare", "Set finished runs side by side, with seeds grouped and differences paired.")
+    compare.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="the first is the baseline")
+    compare.add_argument("--format", choices=("table", "markdown", "latex", "json"), default="table")
+
     predict = command("predict", "Estimate the age of every face in photos and videos.")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="photos, folders of them, or videos")
     predict.add_argument("--format", choices=("table", "jsonl", "csv"), default="table")
@@ -78,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=("onnx", "stablehlo"), required=True)
     export.add_argument("--out", required=True, metavar="PATH")
 
-    cache = command("cache", "List the cached features of frozen backbones.")
+    cache = command("cache", "List the cached features of frozen backbones, and teachers' answers.")
     cache.add_argument("--clear", action="store_true", help="remove them")
     cache.add_argument("--folder", help="default: FACEAGE_FEATURE_CACHE, or ~/.cache/faceage/features")
 

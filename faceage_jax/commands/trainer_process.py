@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from faceage_jax import api, xla
+from faceage_jax.commands import comparison_formats
 from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.scoring.headline import headline
 
@@ -23,5 +24,8 @@ def start(args: argparse.Namespace) -> dict[str, Any]:
 
 def show(run: api.Run) -> int:
     if hosts.is_lead():
-        print(*headline(run.metrics), f"Results are in {run.workdir}", sep="\n")
+        for own in run.seeds or [run]:
+            print(*headline(own.metrics), f"Results are in {own.workdir}", *[""] * bool(run.seeds), sep="\n")
+        if run.seeds and run.metrics:
+            print(comparison_formats.table(run.metrics))
     return 0

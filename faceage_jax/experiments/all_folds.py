@@ -1,6 +1,5 @@
 """Fold-wise evaluation: a workdir for each fold, and their pooled results on top."""
 
-import functools
 import logging
 import re
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.scoring import results
 from faceage_jax.stored import estimates_file
-from faceage_jax.training.monitor import Callback
+from faceage_jax.training.monitor import Callback, labelled
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +33,15 @@ def evaluate(
     for fold in folds:
         if any(hosts.gather(interrupts.is_terminated())):
             raise Preempted(f"Stopped by SIGTERM before fold {fold}. The same command goes on from there.")
-        with_fold = functools.partial(_call_with_fold, callback, fold) if callback else None
-        if one_run.run_fold(plan, fold, pooling.fold_dir(workdir, fold), with_fold, report=False) is None:
+        if (
+            one_run.run_fold(plan, fold, pooling.fold_dir(workdir, fold), labelled(callback, fold=fold), report=False)
+            is None
+        ):
             log.info("Fold %d is being run by another job.", fold)
     for fold in hosts.on_lead(lambda: _without_estimates(plan, workdir)):
         log.info("Fold %d has no sound %s, so its model estimates its photos again.", fold, estimates_file.NAME)
         one_run.estimate_again(plan, fold, pooling.fold_dir(workdir, fold))
     return workdir, hosts.on_lead(lambda: _pool(plan, workdir))
-
-
-def _call_with_fold(callback: Callback, fold: int, step: int, scalars: dict[str, float]) -> None:
-    callback(step, scalars | {"fold": fold})
 
 
 def _parse_folds(chosen: str | Iterable[int] | None, plan: Plan) -> list[int]:

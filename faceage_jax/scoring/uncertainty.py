@@ -20,13 +20,17 @@ def bootstrap_interval(values: Values, people: People) -> list[float] | None:
     return np.quantile([sums[draw].sum() / counts[draw].sum() for draw in draws], (0.025, 0.975)).tolist()
 
 
+def variance_of_mean(values: Values, people: People) -> float:
+    """From the spread of whole people, of whom it needs two."""
+    deviations, _ = _by_person(values - values.mean(), people)
+    return float(np.square(deviations).sum() / len(values) ** 2 * len(deviations) / (len(deviations) - 1))
+
+
 def effective_count(values: Values, people: People) -> float:
     """How many photos of different people would fix the mean as well as these do."""
-    deviations, _ = _by_person(values - values.mean(), people)
-    if len(deviations) in (1, len(values)) or not values.var():
-        return len(deviations)
-    variance_of_mean = np.square(deviations).sum() / len(values) ** 2 * len(deviations) / (len(deviations) - 1)
-    return float(np.clip(values.var(ddof=1) / max(variance_of_mean, 1e-30), len(deviations), len(values)))
+    if (count := len(np.unique(people))) in (1, len(values)) or not values.var():
+        return count
+    return float(np.clip(values.var(ddof=1) / max(variance_of_mean(values, people), 1e-30), count, len(values)))
 
 
 def share_interval(hits: Bool[np.ndarray, " photos"], people: People) -> list[float]:

@@ -22,6 +22,11 @@ _STEPS_BEFORE_PROFILE = 3  # Past compilation.
 log = logging.getLogger(__name__)
 
 
+def labelled(callback: Callback | None, **labels: int) -> Callback | None:
+    """A callback whose scalars also say which fold or seed they are of."""
+    return callback and (lambda step, scalars: callback(step, scalars | labels))
+
+
 class Monitor:
     def __init__(
         self,

@@ -1,0 +1,104 @@
+"""A comparison as a table for a terminal, Markdown, LaTeX or JSON. Names come from the user, and stay text in each."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from faceage_jax import wording
+
+Comparison = dict[str, Any]
+
+_TITLES = {"mae": "MAE", "exact": "Exact (%)", "inside": "Inside the range (%)"}
+_OTHERS = {"cs5": "CS(5) (%)", "one_off": "One-off (%)"}
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {character: f"{{{character}}}" for character in "[]*`"}  # After a line break, [ and * would be its arguments.
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+def table(comparison: Comparison) -> str:
+    rows = _cells(comparison)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "", *_notes(comparison), *_changes(comparison)])
+
+
+def markdown(comparison: Comparison) -> str:
+    def text(words: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", words)
+
+    head, *rows = ("| " + " | ".join(map(text, row)) + " |" for row in _cells(comparison))
+    rule = "|---" + "|--:" * (len(_cells(comparison)[0]) - 1) + "|"
+    return "\n".join([head, rule, *rows, "", text(" ".join(_notes(comparison)))])
+
+
+def latex(comparison: Comparison) -> str:
+    def cell(words: str, column: int) -> str:
+        return words.translate(_LATEX).replace("-", "$-$" if column else "-")
+
+    head, *rows = _cells(comparison)
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{' '.join(_notes(comparison)).translate(_LATEX)}}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(head) - 1)}}}",
+        r"\hline",
+        " & ".join(title.translate(_LATEX) for title in head) + r" \\",
+        r"\hline",
+        *(" & ".join(map(cell, row, range(len(row)))) + r" \\" for row in rows),
+        r"\hline",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines)
+
+
+FORMATS: dict[str, Callable[[Comparison], str]] = {
+    "table": table,
+    "markdown": markdown,
+    "latex": latex,
+    "json": lambda comparison: json.dumps(comparison, indent=2),
+}
+
+
+def _cells(comparison: Comparison) -> list[list[str]]:
+    groups, figure = comparison["groups"], comparison["figure"]
+    others = [key for key in _OTHERS if all(key in group for group in groups)]
+
+    def number(value: float | None, sign: str = "") -> str:
+        return "" if value is None else f"{value:{sign}.2f}" if figure == "mae" else f"{100 * value:{sign}.1f}"
+
+    def ends(interval: list[float] | None, sign: str = "") -> str:
+        return " to ".join(number(end, sign) for end in interval or ())
+
+    rows = [["Runs", "Seeds", _TITLES[figure], "SD", "95% interval", *map(_OTHERS.__getitem__, others)]]
+    rows[0] += ["Difference", "95% interval"] * (len(groups) > 1)
+    for group in groups:
+        own = number(group["mean"]), number(group["sd"]), ends(group["interval"])
+        row = [wording.one_line(group["name"]), str(len(group["runs"])), *own]
+        row += [f"{100 * group[key]:.1f}" for key in others]
+        difference = group["difference"] or {"mean": None, "interval": None}
+        rows.append(row + [number(difference["mean"], "+"), ends(difference["interval"], "+")] * (len(groups) > 1))
+    return rows
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    groups, data = comparison["groups"], wording.one_line(comparison["dataset"])
+    notes = [f"Test on {data}{' (synthetic faces)' * comparison['synthetic']}: {comparison['covers']}."]
+    notes.append("SD is between seeds. Intervals allow for the choice of test people and of seeds.")
+    if len(groups) > 1:
+        notes.append("Differences are each row minus the first, paired by photo.")
+    if any(len(group["runs"]) == 1 for group in groups):
+        notes.append("With one seed, an interval leaves out that row's chance in training.")
+    return notes
+
+
+def _changes(comparison: Comparison) -> list[str]:
+    return [
+        f"{wording.one_line(group['name'])} differs in "
+        + wording.some_of([wording.one_line(f"{key}={value}") for key, value in group["differs_in"].items()], 4)
+        for group in comparison["groups"][1:]
+    ]

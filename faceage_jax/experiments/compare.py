@@ -1,0 +1,97 @@
+"""Finished runs side by side: those that differ only in the seed form a group, and the first group is the baseline."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from faceage_jax import buckets, files, wording
+from faceage_jax.errors import UserError
+from faceage_jax.experiments import seeds
+from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.finished_run import FinishedRun
+from faceage_jax.library_call import library_call
+from faceage_jax.scoring import comparison
+
+PathLike = str | os.PathLike[str]
+
+_SEED_SUFFIX = re.compile(r"[-_.]?(seed[-_=]?)?[0-9]+$")
+
+
+@library_call()
+def compare(named: PathLike | Iterable[PathLike]) -> dict[str, Any]:
+    """What `faceage compare --format=json` prints. Each workdir holds a run, pooled folds, a score, or seeds."""
+    given = [named] if isinstance(named, str | os.PathLike) else named
+    folders = {workdirs.resolved(folder): folder for name in given for folder in _runs_in(buckets.path(name))}
+    if not folders:
+        raise UserError("Name at least one workdir to compare.")
+    first, *others = runs = list(map(FinishedRun.read, folders.values()))
+    for run in others:
+        _check_comparable(first, run)
+    by_settings: dict[str, list[FinishedRun]] = {}
+    for run in runs:
+        by_settings.setdefault(files.fingerprint(run.settings), []).append(run)
+    groups = [_in_seed_order(group) for group in by_settings.values()]
+    names = _names(groups)
+    return {
+        "figure": first.figure,
+        "dataset": first.metrics["run"]["dataset"],
+        "synthetic": first.metrics["run"]["synthetic"],
+        "covers": first.metrics["covers"],
+        "groups": [{"name": name, **_described(group, groups[0])} for name, group in zip(names, groups, strict=True)],
+    }
+
+
+def _runs_in(folder: epath.Path) -> list[epath.Path]:
+    found = [folder] * (folder / "config.json").exists() + seeds.folders_in(folder)
+    if not found:
+        state = "holds no run" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {state}. Name the workdirs of `train` or `evaluate`.")
+    return found
+
+
+def _check_comparable(first: FinishedRun, other: FinishedRun) -> None:
+    if not first.tested_as(other) or first.figure != other.figure:
+        one, another = (
+            f"{run.workdir} ({run.metrics['run']['dataset']}: {run.metrics['covers']})" for run in (first, other)
+        )
+        raise UserError(
+            f"{one} and {another} have different test sets, so their scores cannot be compared. Use one data set, "
+            "protocol and fold, and models in init and teacher that have seen the same test photos, or none."
+        )
+
+
+def _in_seed_order(group: list[FinishedRun]) -> list[FinishedRun]:
+    for seed in {run.seed for run in group}:
+        if len(same := [run.workdir for run in group if run.seed == seed]) > 1:
+            raise UserError(f"{wording.some_of(same)} hold the same run, with seed {seed}. Name only one of them.")
+    return sorted(group, key=lambda run: run.seed)
+
+
+def _names(groups: list[list[FinishedRun]]) -> list[str]:
+    """The shortest that tell the groups apart: what a group's folder names share, or else a whole path."""
+
+    def shared(group: list[FinishedRun]) -> str:
+        homes = {seeds.home_of(workdirs.resolved(run.workdir)).name for run in group}
+        stems = homes if len(homes) == 1 else {_SEED_SUFFIX.sub("", home) for home in homes}
+        return stems.pop() if len(stems) == 1 else min(homes)
+
+    short = list(map(shared, groups))
+    return short if all(short) and len(set(short)) == len(short) else [str(group[0].workdir) for group in groups]
+
+
+def _described(group: list[FinishedRun], baseline: list[FinishedRun]) -> dict[str, Any]:
+    scores, theirs = (np.stack([run.scores for run in runs]) for runs in (group, baseline))
+    people, own, base = baseline[0].people, group[0].settings, baseline[0].settings
+    tests = [run.metrics["test"] for run in group]
+    return {
+        "model": group[0].metrics["run"]["model"],
+        "runs": [{"workdir": str(run.workdir), "seed": run.seed, "score": float(run.scores.mean())} for run in group],
+        **comparison.summary(scores, people),
+        **{key: float(np.mean([test[key] for test in tests])) for key in ("cs5", "one_off") if key in tests[0]},
+        "difference": None if group is baseline else comparison.difference(scores, theirs, people),
+        "differs_in": {key: own.get(key) for key in sorted(own | base) if own.get(key) != base.get(key)},
+    }

@@ -1,0 +1,40 @@
+"""`seed=0-2`: several runs of one config, each in a folder of its own."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from faceage_jax.configs import common
+from faceage_jax.errors import UserError
+from faceage_jax.experiments import workdir as workdirs
+
+_MOST = 100
+_FOLDER = re.compile("seed_[0-9]+")
+
+
+def asked_for(config: str | os.PathLike[str], overrides: Mapping[str, Any] | None) -> range:
+    """Empty unless the seed is a range."""
+    seed = (common.split_options(os.fspath(config).partition(":")[2]) | dict(overrides or {})).get("seed")
+    if not (ends := re.fullmatch("([0-9]{1,9}) ?- ?([0-9]{1,9})", str(seed))):
+        return range(0)
+    if not 0 < len(seeds := range(int(ends[1]), int(ends[2]) + 1)) <= _MOST:
+        raise UserError(f"seed is {seed!r}. A range goes upwards, over {_MOST} seeds at most, as in seed=0-2.")
+    return seeds
+
+
+def folder_for(named: workdirs.Named, seed: int) -> epath.Path | None:
+    """Without a named workdir, each seed takes the default one that it would have alone."""
+    if named and (workdirs.resolved(named) / "config.json").exists():
+        raise UserError(f"{named} holds a single run. For several seeds, choose another --workdir.")
+    return workdirs.resolved(named) / f"seed_{seed}" if named else None
+
+
+def folders_in(workdir: epath.Path) -> list[epath.Path]:
+    return sorted(path.parent for path in workdir.glob("seed_*/config.json") if _FOLDER.fullmatch(path.parent.name))
+
+
+def home_of(workdir: epath.Path) -> epath.Path:
+    return workdir.parent if _FOLDER.fullmatch(workdir.name) else workdir

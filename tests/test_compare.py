@@ -1,0 +1,158 @@
+import csv
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import scipy.stats
+from support import demo_with_labels, metrics_of, predictions_of, write_photo_table
+
+import faceage_jax
+from faceage_jax import UserError
+from faceage_jax.commands.comparison_formats import FORMATS
+from faceage_jax.scoring import comparison
+
+SMALL = "siglip:dataset=crowd,size=nano,res=32,head=softmax,epochs=2,batch=16"
+PLAIN = {"cross_fit": 0}
+
+
+def test_against_a_hand_calculation():
+    people = np.array([0, 0, 1, 2])
+    ours, theirs = np.array([[1.0, 3, 2, 6], [3, 5, 2, 6]]), np.array([[2.0, 2, 1, 3], [2, 2, 3, 5], [2, 2, 2, 4]])
+    # Over seeds the photos have 2, 4, 2, 6: mean 3.5. The people's deviations add up to -1, -1.5 and 2.5, so their
+    # share of the variance is 9.5 / 16 * 3 / 2 = 0.890625, with 2 degrees of freedom. The seeds' means are 3 and 4:
+    # 0.5 / 2 = 0.25, with 1. Together 1.140625, with 1.140625^2 / (0.890625^2 / 2 + 0.25^2) = 2.8338.
+    reach = scipy.stats.t.ppf(0.975, 2.8338) * 1.140625**0.5
+    summary = comparison.summary(ours, people)
+    assert [summary["mean"], summary["sd"], *summary["interval"]] == pytest.approx(
+        [3.5, 0.5**0.5, 3.5 - reach, 3.5 + reach], abs=1e-3
+    )
+    # The differences are 0, 2, 0, 2: deviations 0, -1 and 1 give 2 / 16 * 3 / 2 = 0.1875. The other seeds' means are 2,
+    # 3 and 2.5: 0.25 / 3. Together 0.52083, with 0.52083^2 / (0.1875^2 / 2 + 0.25^2 + 0.08333^2 / 2) = 3.2468.
+    reach = scipy.stats.t.ppf(0.975, 3.2468) * 0.52083**0.5
+    difference = comparison.difference(ours, theirs, people)
+    assert [difference["mean"], *difference["interval"]] == pytest.approx([1, 1 - reach, 1 + reach], abs=1e-3)
+
+
+def test_one_seed_and_one_photo_each_is_the_paired_t_test():
+    one, other = np.random.default_rng(0).gamma(2, 2, (2, 1, 30))
+    expected = scipy.stats.ttest_rel(one[0], other[0]).confidence_interval()
+    assert comparison.difference(one, other, np.arange(30))["interval"] == pytest.approx(list(expected))
+    assert comparison.difference(one, one, np.arange(30))["interval"] == [0, 0]
+    assert comparison.summary(one, np.zeros(30, int))["interval"] is None
+
+
+@pytest.mark.parametrize(("by_seed", "by_person"), [(0.5, 0.2), (0.05, 1)])
+def test_intervals_cover_whether_seeds_or_people_vary_most(by_seed, by_person):
+    chance, people = np.random.default_rng(0), np.repeat(np.arange(16), 12)
+
+    def runs():
+        own = chance.normal(0, by_person, 16)[people] + chance.normal(0, by_seed, (3, 1))
+        return own + chance.normal(0, 1, (3, len(people)))
+
+    intervals = np.array([comparison.difference(runs(), runs(), people)["interval"] for _ in range(1000)])
+    assert 0.93 < ((intervals[:, 0] < 0) & (intervals[:, 1] > 0)).mean() < 0.985
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compared")
+    faceage_jax.prepare("csv", write_photo_table(folder, people=20, name="crowd"), align="none")
+    calls = []
+    base = faceage_jax.train(
+        f"{SMALL},seed=0-2", workdir=folder / "base", overrides=PLAIN, callback=lambda _, scalars: calls.append(scalars)
+    )
+    assert [own.workdir for own in base.seeds] == [folder / "base" / f"seed_{seed}" for seed in range(3)]
+    assert base.workdir == folder / "base" and {scalars["seed"] for scalars in calls} == {0, 1, 2}
+    assert base.metrics["groups"][0]["mean"] == pytest.approx(
+        np.mean([own.metrics["test"]["mae"] for own in base.seeds])
+    )
+    for seed in (0, 1):
+        faceage_jax.train(f"{SMALL},epochs=5,seed={seed}", workdir=folder / f"longer-{seed}", overrides=PLAIN)
+    return folder
+
+
+def test_runs_are_grouped_and_paired(runs, faceage):
+    status, out, _ = faceage(
+        "compare", runs / "base", runs / "longer-1", runs / "longer-0", runs / "base/seed_1", "--format=json"
+    )
+    base, longer = json.loads(out)["groups"]
+    assert (status, base["name"], longer["name"], longer["differs_in"]) == (0, "base", "longer", {"epochs": 5})
+    errors = [
+        np.array(
+            [[abs(float(row["predicted_age"]) - float(row["age"])) for row in predictions_of(run)] for run in group]
+        )
+        for group in (sorted(runs.glob("base/seed_*")), sorted(runs.glob("longer-*")))
+    ]
+    assert [run["score"] for run in base["runs"]] == pytest.approx(errors[0].mean(1))
+    assert base["sd"] == pytest.approx(errors[0].mean(1).std(ddof=1)) and base["sd"] > 0
+    people = np.unique([row["subject"] for row in predictions_of(runs / "longer-0")], return_inverse=True)[1]
+    expected = comparison.difference(errors[1], errors[0], people)
+    assert longer["difference"]["interval"] == pytest.approx(expected["interval"], abs=1e-4)
+    for name in ("table", "markdown", "latex"):
+        assert (
+            f"{longer['mean']:.2f}" in faceage("compare", runs / "base", *runs.glob("longer-*"), f"--format={name}")[1]
+        )
+
+
+def test_the_command_repeats_a_range_of_seeds_without_training(runs, faceage):
+    command = "train", f"--config={SMALL}", "--config.seed=0-2", "--config.cross_fit=0"
+    status, out, err = faceage(*command, f"--workdir={runs}/base")
+    assert (status, err.count("finished already"), bool(re.search(r"^base +3 ", out, re.MULTILINE))) == (0, 3, True)
+    assert "holds a single run" in faceage(*command, f"--workdir={runs}/longer-0")[2]
+    assert "goes upwards" in faceage("train", f"--config={SMALL},seed=2-0")[2]
+
+
+def test_names_stay_text(runs):
+    result = faceage_jax.compare(runs / "base")
+    result["dataset"] = result["groups"][0]["name"] = r"[a]_b|<i>&\input{x}%"
+    assert (
+        FORMATS["latex"](result).count(r"{[}a{]}\_b\textbar{}\textless{}i\textgreater{}\&\textbackslash{}input\{x\}\%")
+        == 2
+    )
+    assert FORMATS["markdown"](result).count(r"\[a\]\_b\|\<i\>\&\\input{x}%") == 2
+
+
+def test_what_cannot_be_compared_is_refused(runs, tmp_path):
+    faceage_jax.train(f"{SMALL},protocol=kfold,fold=3", workdir=tmp_path / "other", overrides=PLAIN)
+    faceage_jax.train(SMALL, workdir=tmp_path / "withheld", overrides=PLAIN | {"runtime.score_test": False})
+    shutil.copytree(runs / "longer-0", tmp_path / "again")
+    shutil.copytree(runs / "longer-1", tmp_path / "half", ignore=shutil.ignore_patterns("metrics.json"))
+    cases = {"other": "different test sets", "withheld": "no test score", "again": "same run", "half": "not finished"}
+    for name, message in (cases | {"typo": "does not exist", ".": "holds no run"}).items():
+        with pytest.raises(UserError, match=message):
+            faceage_jax.compare([runs / "longer-0", tmp_path / name])
+
+
+def test_predictions_may_be_saved_anew_but_not_changed(runs, tmp_path):
+    shutil.copytree(runs / "longer-0", own := tmp_path / "longer-0")
+    rows = predictions_of(own)
+
+    def compared(rows):
+        with (own / "predictions.csv").open("w", newline="", encoding="utf-16") as file:
+            cells = [["Results"], [], [name.upper() for name in rows[0]], *(row.values() for row in rows)]
+            csv.writer(file, delimiter=";").writerows([cell.replace(".", ",") for cell in row] for row in cells)
+        return faceage_jax.compare([runs / "base", own])["groups"][1]["difference"]
+
+    assert compared(rows[::-1]) == faceage_jax.compare([runs / "base", runs / "longer-0"])["groups"][1]["difference"]
+    for changed in (rows[1:], [rows[0] | {"predicted_age": "120"}, *rows[1:]], [rows[0] | {"age": "x"}, *rows[1:]]):
+        with pytest.raises(UserError, match=r"predictions\.csv.*Restore"):
+            compared(changed)
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "relabel"),
+    [
+        ("two_groups", "exact", lambda age: (0, 39) if age < 40 else (40, 122)),
+        ("wide_ranges", "inside", lambda age: (max(0, age - 15), age + 15)),
+    ],
+)
+def test_scores_of_a_model_on_ranges(runs, tmp_path, name, figure, relabel):
+    dataset = demo_with_labels(name, relabel, groups=("0-39", "40-122") if figure == "exact" else ())
+    faceage_jax.evaluate(model=runs / "longer-0", dataset=dataset, workdir=tmp_path, unrelated_ids=True)
+    result = faceage_jax.compare(tmp_path)
+    assert (result["figure"], result["groups"][0]["mean"]) == (
+        figure,
+        pytest.approx(metrics_of(tmp_path)["test"][figure]),
+    )
