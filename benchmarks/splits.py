@@ -1,0 +1,86 @@
+"""Prepares the data sets of the manual's figures from your own copies of the public photos.
+
+    python benchmarks/splits.py NAME FOLDER
+
+fgnet_holdout     FG-NET by person: every fifth is tested, and of the rest those whose number ends in 3 validate
+utkface_holdout   a sample of UTKFace (Zhang, Song and Qi) without identical files, split by photo
+utkface_third     of that, every third training photo, every second for validation, and every fifth for the test
+utkface_coral     UTKFace's ages 21-60, with the test part of Cao, Mirjalili and Raschka
+aaf               a sample of All-Age-Faces (Cheng et al.), split by photo. FOLDER holds its whole portraits.
+
+`splits/` lists the file names of the parts that no rule gives.
+"""
+
+import argparse
+import csv
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import faceage_jax
+from faceage_jax.faces.listing import photos_at
+
+PARTS = {"train": 3, "val": 2, "test": 5}  # With the stride of `utkface_third`.
+Line = dict[str, str]
+
+
+def listed(name: str, strided: bool = False) -> dict[str, str]:
+    lists = {part: Path(__file__).parent / "splits" / f"{name}.{part}.txt" for part in PARTS}
+    stems = {part: path.read_text().split() for part, path in lists.items() if path.exists()}
+    return {stem: part for part in stems for stem in stems[part][:: PARTS[part] if strided else 1]}
+
+
+def fgnet(stems: list[str]) -> dict[str, Line]:
+    def line(person: int, age: str) -> Line:
+        part = "test" if person % 5 == 0 else "val" if person % 10 == 3 else "train"
+        return {"age": age, "subject": f"{person:03d}", "split": part}
+
+    return {stem: line(int(stem[:3]), stem[4:6]) for stem in stems if re.fullmatch("[0-9]{3}A[0-9]{2}[ab]?", stem)}
+
+
+def utkface(parts: dict[str, str]) -> dict[str, Line]:
+    return {stem: {"age": stem.partition("_")[0], "split": part} for stem, part in parts.items()}
+
+
+def coral(stems: list[str]) -> dict[str, Line]:
+    adults = [stem for stem in stems if re.match("(2[1-9]|[345][0-9]|60)_", stem)]
+    return utkface(dict.fromkeys(adults, "train") | listed("utkface_coral"))
+
+
+SPLITS: dict[str, Callable[[list[str]], dict[str, Line]]] = {
+    "fgnet_holdout": fgnet,
+    "utkface_holdout": lambda _: utkface(listed("utkface_holdout")),
+    "utkface_third": lambda _: utkface(listed("utkface_holdout", strided=True)),
+    "utkface_coral": coral,
+    "aaf": lambda _: {stem: {"age": stem[-2:], "split": part} for stem, part in listed("aaf").items()},
+}
+
+
+def table(name: str, folder: Path) -> list[Line]:
+    paths = {Path(path).name.partition(".")[0]: path for path in photos_at(str(folder.resolve()))}
+    lines = SPLITS[name](list(paths))
+    if not lines or lines.keys() - paths.keys():
+        raise faceage_jax.UserError(
+            f"{folder} lacks {min(lines.keys() - paths.keys(), default='every photo')} of {name}."
+        )
+    return [{"path": paths[stem], **line} for stem, line in lines.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", choices=SPLITS)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    try:
+        lines = table(args.name, args.folder)
+        with tempfile.NamedTemporaryFile("w", suffix=".csv", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([lines[0], *(line.values() for line in lines)])
+            file.flush()
+            print("Prepared", faceage_jax.prepare("csv", file.name, name=args.name).folder)
+    except faceage_jax.UserError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
