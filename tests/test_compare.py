@@ -26,7 +26,7 @@ def test_against_a_hand_calculation():
     reach = scipy.stats.t.ppf(0.975, 2.8338) * 1.140625**0.5
     summary = comparison.summary(ours, people)
     assert [summary["mean"], summary["sd"], *summary["interval"]] == pytest.approx(
-        [3.5, 0.5**0.5, 3.5 - reach, 3.5 + reach], abs=1e-3
+        [3.5, 0.5**0.5, max(0, 3.5 - reach), 3.5 + reach], abs=1e-3
     )
     # The differences are 0, 2, 0, 2: deviations 0, -1 and 1 give 2 / 16 * 3 / 2 = 0.1875. The other seeds' means are 2,
     # 3 and 2.5: 0.25 / 3. Together 0.52083, with 0.52083^2 / (0.1875^2 / 2 + 0.25^2 + 0.08333^2 / 2) = 3.2468.
@@ -104,6 +104,21 @@ def test_the_command_repeats_a_range_of_seeds_without_training(runs, faceage):
     assert "goes upwards" in faceage("train", f"--config={SMALL},seed=2-0")[2]
 
 
+def test_the_scores_of_several_seeds_models_form_one_group(runs, tmp_path):
+    faceage_jax.prepare("csv", write_photo_table(tmp_path, first=50, name="others"), align="none")
+    models = [*runs.glob("longer-*"), runs / "base/seed_0"]
+    scores = [faceage_jax.evaluate(model=model, dataset="others", workdir=tmp_path / model.name) for model in models]
+    assert [len(group["runs"]) for group in faceage_jax.compare(own.workdir for own in scores)["groups"]] == [2, 1]
+
+
+@pytest.mark.parametrize("damage", [('"mae"', '"gone"'), ('"covers"', '"gone"'), ('"mae": ', '"mae": null, "was": ')])
+def test_damaged_metrics_are_named(runs, tmp_path, damage):
+    shutil.copytree(runs / "longer-0", own := tmp_path / "run")
+    (own / "metrics.json").write_text((own / "metrics.json").read_text().replace(*damage))
+    with pytest.raises(UserError, match=r"metrics\.json is damaged"):
+        faceage_jax.compare([runs / "base", own])
+
+
 def test_names_stay_text(runs):
     result = faceage_jax.compare(runs / "base")
     result["dataset"] = result["groups"][0]["name"] = r"[a]_b|<i>&\input{x}%"
@@ -123,6 +138,14 @@ def test_what_cannot_be_compared_is_refused(runs, tmp_path):
     for name, message in (cases | {"typo": "does not exist", ".": "holds no run"}).items():
         with pytest.raises(UserError, match=message):
             faceage_jax.compare([runs / "longer-0", tmp_path / name])
+
+
+def test_a_model_whose_results_and_checkpoints_are_gone_is_not_trained_over(runs, tmp_path):
+    shutil.copytree(
+        runs / "longer-0", own := tmp_path / "run", ignore=shutil.ignore_patterns("metrics.json", "checkpoints")
+    )
+    with pytest.raises(UserError, match="would begin anew"):
+        faceage_jax.train(f"{SMALL},epochs=5", workdir=own, overrides=PLAIN)
 
 
 def test_predictions_may_be_saved_anew_but_not_changed(runs, tmp_path):

@@ -1,6 +1,8 @@
 """Distillation and further sets, from the loss to whole runs."""
 
 import csv
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -112,6 +114,33 @@ def test_the_teacher_sees_clean_faces_once(school, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Examiner, "__call__", None)
     np.testing.assert_array_equal(make_plan(config, data_root()).job(split).lessons, job.lessons)
+
+
+def test_a_label_beyond_the_teachers_range_trains_alone(school, tmp_path):
+    shutil.copytree(school / "model", tmp_path, dirs_exist_ok=True)
+    record = json.loads((tmp_path / "model.json").read_text())
+    record["architecture"]["scale"] |= {"first": 30, "last": 152}  # As many bins, so that the weights fit.
+    (tmp_path / "model.json").write_text(json.dumps(record))
+    plan = make_plan(load_config(f"{SMALL},dataset=pupils,teacher={tmp_path}"), data_root())
+    job = plan.job(plan.split(0))
+    np.testing.assert_allclose(
+        job.lessons[job.train].sum(1), np.where(job.targets[job.train, 0] < 30, 0, 0.5), atol=1e-5
+    )
+
+
+def test_a_taught_run_on_age_groups_in_micro_batches_resumes_exactly(school, tmp_path):
+    halves = demo_with_labels("two_groups", lambda age: (0, 39) if age < 40 else (40, 122), ("0-39", "40-122"))
+    config = f"{SMALL},batch=64,dataset={halves},also=bare,teacher={school}"
+    settings = {"model.classes": True, "cross_fit": 0, "runtime.accumulate": 2, "runtime.checkpoint_steps": 5}
+
+    def stop(step, _):
+        if step > 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        faceage_jax.train(config, workdir=tmp_path / "stopped", overrides=settings, callback=stop)
+    runs = [faceage_jax.train(config, workdir=tmp_path / name, overrides=settings) for name in ("stopped", "whole")]
+    assert runs[0].metrics["resumed_from_step"] and runs[0].metrics["folds"] == runs[1].metrics["folds"]
 
 
 def test_cross_fitting_calibrates_on_the_main_set_alone(school, tmp_path):

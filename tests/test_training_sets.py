@@ -159,6 +159,31 @@ def test_when_equal_ids_are_one_person(kinds, options, shares_a_photo, one_perso
     assert parts[0] == (training_sets.HELD_OUT if one_person else "train")
 
 
+def test_a_name_is_one_person_in_every_set():
+    main = data_set("main", [photo("a", "1"), photo("b", "2"), photo("c", "Subject C")], "cacd")
+    other = data_set("other", [photo("d", "subject c"), photo("e", "2")], "agedb")
+    assert joined(main, other).extended(SPLIT).parts[3:].tolist() == [training_sets.HELD_OUT, "train"]
+    assert joined(main).known_to(trained_on(other)).trained.tolist() == [False, False, True]
+
+
+def test_numbers_that_a_further_set_ties_to_a_teachers_count_in_the_main_set():
+    source = data_set("source", [photo("x", "9"), photo("y", "3")], "fgnet")
+    main, more = data_set("main", MAIN), data_set("more", [photo("x", "9", saved=1)])
+    assert not joined(main).known_to(trained_on(source)).trained.any()
+    assert joined(main, more).known_to(trained_on(source)).trained.tolist() == [False, False, True]
+
+
+def test_the_id_on_a_dropped_copy_is_remembered():
+    sets = joined(data_set("main", [photo("a")]), data_set("more", [photo("a", "7", saved=1)]))
+    seen = sets.added_to(Seen(), sets.extended(Split(np.array(["train"], object))))
+    assert joined(data_set("later", [photo("b", "7")])).known_to(seen).trained.all()
+
+
+def test_a_label_wins_over_an_unlabelled_main_set():
+    sets = joined(data_set("bare", [photo("a", age=None)]), data_set("aged", [photo("a", saved=1)]), taught=True)
+    assert sets.extended(Split(np.array(["train"], object))).parts.tolist() == ["copy", "train"]
+
+
 def test_cross_fitting_holds_a_persons_further_photos_out_too():
     sets = joined(data_set("main", MAIN), data_set("more", [photo("d", "1"), photo("e", "2")]))
     whole = sets.extended(Split(np.array(["train", "train", "test"], object)))

@@ -37,7 +37,7 @@ def markdown(comparison: Comparison) -> str:
 
 def latex(comparison: Comparison) -> str:
     def cell(words: str, column: int) -> str:
-        return words.translate(_LATEX).replace("-", "$-$" if column else "-")
+        return words.translate(_LATEX).replace("-", "$-$" if column else "-{}")
 
     head, *rows = _cells(comparison)
     lines = [

@@ -21,7 +21,7 @@ Likenesses = UInt8[np.ndarray, "faces size"]
 log = logging.getLogger(__name__)
 
 
-@functools.lru_cache(maxsize=4)  # Shards never change.
+@functools.lru_cache(maxsize=32)  # Shards never change.
 def likenesses(shards: epath.Path, count: int) -> Likenesses:
     path = shards / "likeness.npz"
     with contextlib.suppress(Exception):  # Missing or damaged, it only costs the time to make it again.

@@ -47,6 +47,7 @@ class Known:
     trained: Mask  # They can neither validate nor test.
     seen: Mask  # Those, and the people who chose its epoch. They cannot test.
     notes: tuple[str, ...] = ()
+    tied: frozenset[str] = frozenset()  # The kinds of data set whose numbers were taken for these people's.
 
     @classmethod
     def nobody(cls, rows: int) -> "Known":

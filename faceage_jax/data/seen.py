@@ -12,6 +12,7 @@ from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.likenesses import likenesses
 from faceage_jax.data.protocols import Indices, Known, Mask, Split
 from faceage_jax.data.sameness import Sameness
+from faceage_jax.data.subjects import is_a_name
 from faceage_jax.faces.near_copies import near_pairs
 
 _OWN = "csv"  # Ids from any set of a user's own are kept under this one kind.
@@ -80,17 +81,20 @@ class Seen:
         notes = tuple(dict.fromkeys(self.notes + other.notes))
         return Seen(self.trained | other.trained, self.validated | other.validated, notes)
 
-    def recognises(self, dataset: Dataset, same: Sameness, unrelated_ids: bool = False) -> Known:
+    def recognises(
+        self, dataset: Dataset, same: Sameness, unrelated_ids: bool = False, tied: frozenset[str] = frozenset()
+    ) -> Known:
         """The rows of whoever is in a seen photo or a near-copy of one, or has a seen id."""
         sides, own, notes = (self.trained, self.validated), id_space(dataset), list(self.notes)
         shown = np.array([side.shown_in(dataset) for side in sides])
-        found = shown.copy()
+        found, is_name = shown.copy(), np.array([is_a_name(row.subject) for row in dataset.rows])
         for kind in () if unrelated_ids else sorted(self.trained.people):
             named = np.array([side.named_in(dataset, kind) for side in sides])
-            # Every public set numbers its people from 1, as users do. Only a shared photo ties two kinds' ids.
-            if kind == own or (shown & named).any():
-                found |= named
-            elif named.any() and _OWN in (kind, own):
+            # Every public set numbers its people from 1, as users do. Only a shared photo ties two kinds' numbers.
+            tied |= {kind} if kind == own or (shown & named).any() else set()
+            counts = named if kind in tied else named & is_name
+            found |= counts
+            if (named := named & ~counts).any() and _OWN in (kind, own):
                 notes.append(
                     f"{wording.count_of(int(named.any(0).sum()), 'photo')} with ids that the source model knows from "
                     "another data set count as other people's, since no photo is shared."
@@ -103,7 +107,7 @@ class Seen:
                 f"The source model knows the people in {wording.count_of(by_id, 'photo')} by their subject ids alone. "
                 "If equal ids stand for other people, pass --unrelated_ids, or --config.unrelated_ids=true to train."
             )
-        return Known(trained, seen, tuple(notes))
+        return Known(trained, seen, tuple(notes), tied)
 
 
 def id_space(dataset: Dataset) -> str:

@@ -32,6 +32,11 @@ def subject_key(subject: str) -> str:
     return re.sub("[, ]", "", number[1]).lstrip("0") or "0" if number else key
 
 
+def is_a_name(subject: str) -> bool:
+    """Two data sets do not share such an id by chance, as they do a number."""
+    return any(map(str.isalpha, subject_key(subject)))
+
+
 def names_nobody(subject: str) -> bool:
     return subject in _NOBODY_AS_SPELT or bool(_NOBODY.fullmatch(subject_key(subject)))
 

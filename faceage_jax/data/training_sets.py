@@ -20,6 +20,7 @@ from faceage_jax.data.likenesses import copies_among
 from faceage_jax.data.protocols import Indices, Known, Split
 from faceage_jax.data.sameness import Sameness
 from faceage_jax.data.seen import Seen, id_space
+from faceage_jax.data.subjects import is_a_name
 from faceage_jax.errors import UserError
 
 # Why a photo of a further set is in no part, beside the reasons that the main set has too.
@@ -42,7 +43,8 @@ class TrainingSets:
     def __post_init__(self) -> None:
         method = self.main.description.alignment.method
         for dataset in self.also:
-            if dataset.description.alignment.method != method:
+            drawn = dataset.description.synthetic or self.main.description.synthetic
+            if dataset.description.alignment.method != method and not drawn:  # Near-copies would go unseen.
                 raise UserError(
                     f"{dataset.name} is not aligned as {self.main.name} is. Prepare it with --align={method}."
                 )
@@ -76,8 +78,11 @@ class TrainingSets:
 
     def known_to(self, seen: Seen) -> Known:
         """The main set's rows, also where only a further set's photos tie their person to what was seen."""
-        known = seen.recognises(self.main, self.main_same, self.unrelated_ids)
         others = [seen.recognises(dataset, Sameness.of(dataset.rows), self.unrelated_ids) for dataset in self.also]
+        alike = [
+            own.tied for dataset, own in zip(self.also, others, strict=True) if id_space(dataset) == id_space(self.main)
+        ]
+        known = seen.recognises(self.main, self.main_same, self.unrelated_ids, frozenset[str]().union(*alike))
         trained, met = (
             self._of_people(np.flatnonzero(np.concatenate([getattr(own, side) for own in (known, *others)])))
             for side in ("trained", "seen")
@@ -91,8 +96,10 @@ class TrainingSets:
         parts = np.concatenate([split.parts, self._unusable])
         further = np.arange(len(parts)) >= len(split.parts)
         parts[further & self._maybe_of_people(np.flatnonzero(np.isin(split.parts, _HELD_PARTS)))] = HELD_OUT
-        # Where the main set has a picture, it has decided on it.
-        parts[(parts == "") & np.isin(self.same.picture, self.same.picture[~further])] = protocols.COPY
+        if self.main.is_labelled:  # Where it has a picture, it has decided on it.
+            parts[(parts == "") & np.isin(self.same.picture, self.same.picture[~further])] = protocols.COPY
+        else:
+            parts[parts == "train"] = ""
         free = np.flatnonzero(parts == "")
         parts[free] = np.where(protocols.surplus(self.same.picture[free], self.labels[free]), protocols.COPY, "train")
         return Split(parts)
@@ -108,6 +115,13 @@ class TrainingSets:
         """Each set with its own piece of an extended split."""
         ends = np.cumsum([len(dataset.rows) for dataset in self])[:-1]
         return list(zip(self, map(Split, np.split(split.parts, ends)), strict=True))
+
+    def added_to(self, seen: Seen, split: Split) -> Seen:
+        """The copy of a training photo counts as trained on, since it may have the id that the original lacks."""
+        copied = (split.parts == protocols.COPY) & np.isin(self.same.picture, self.same.picture[split["train"]])
+        for dataset, own in self.each(Split(np.where(copied & bool(self.also), "train", split.parts))):
+            seen = seen.plus(dataset, own)
+        return seen
 
     def counts(self, split: Split) -> dict[str, dict[str, int]]:
         """For each further set, its photos in each part."""
@@ -138,8 +152,9 @@ class TrainingSets:
 
     def _id_spaces(self) -> list[str]:
         """For each row, the sets among which its id means one person."""
-        names = (dataset.name if self.unrelated_ids else id_space(dataset) for dataset in self)
-        return [name for name, dataset in zip(names, self, strict=True) for _ in dataset.rows]
+        if self.unrelated_ids:
+            return [dataset.name for dataset in self for _ in dataset.rows]
+        return ["" if is_a_name(row.subject) else id_space(dataset) for dataset in self for row in dataset.rows]
 
 
 def _merged(spaces: list[str], ids: list[str], same: Sameness) -> list[str]:

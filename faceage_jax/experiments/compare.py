@@ -38,9 +38,7 @@ def compare(named: PathLike | Iterable[PathLike]) -> dict[str, Any]:
     names = _names(groups)
     return {
         "figure": first.figure,
-        "dataset": first.metrics["run"]["dataset"],
-        "synthetic": first.metrics["run"]["synthetic"],
-        "covers": first.metrics["covers"],
+        **{key: first.about[key] for key in ("dataset", "synthetic", "covers")},
         "groups": [{"name": name, **_described(group, groups[0])} for name, group in zip(names, groups, strict=True)],
     }
 
@@ -55,9 +53,7 @@ def _runs_in(folder: epath.Path) -> list[epath.Path]:
 
 def _check_comparable(first: FinishedRun, other: FinishedRun) -> None:
     if not first.tested_as(other) or first.figure != other.figure:
-        one, another = (
-            f"{run.workdir} ({run.metrics['run']['dataset']}: {run.metrics['covers']})" for run in (first, other)
-        )
+        one, another = (f"{run.workdir} ({run.about['dataset']}: {run.about['covers']})" for run in (first, other))
         raise UserError(
             f"{one} and {another} have different test sets, so their scores cannot be compared. Use one data set, "
             "protocol and fold, and models in init and teacher that have seen the same test photos, or none."
@@ -86,11 +82,11 @@ def _names(groups: list[list[FinishedRun]]) -> list[str]:
 def _described(group: list[FinishedRun], baseline: list[FinishedRun]) -> dict[str, Any]:
     scores, theirs = (np.stack([run.scores for run in runs]) for runs in (group, baseline))
     people, own, base = baseline[0].people, group[0].settings, baseline[0].settings
-    tests = [run.metrics["test"] for run in group]
+    tests = [run.test for run in group]
     return {
-        "model": group[0].metrics["run"]["model"],
+        "model": group[0].about["model"],
         "runs": [{"workdir": str(run.workdir), "seed": run.seed, "score": float(run.scores.mean())} for run in group],
-        **comparison.summary(scores, people),
+        **comparison.summary(scores, people, most=np.inf if group[0].figure == "mae" else 1),
         **{key: float(np.mean([test[key] for test in tests])) for key in ("cs5", "one_off") if key in tests[0]},
         "difference": None if group is baseline else comparison.difference(scores, theirs, people),
         "differs_in": {key: own.get(key) for key in sorted(own | base) if own.get(key) != base.get(key)},

@@ -15,19 +15,20 @@ from faceage_jax.data_prep.source import BadLabel
 from faceage_jax.data_prep.table import read_table
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.identity import flatten
+from faceage_jax.experiments.identity import but_for_the_seed
 from faceage_jax.scoring import results
 from faceage_jax.scoring.metrics import main_figure
 from faceage_jax.scoring.uncertainty import People, Values
 
-_RESTORE = "Restore it from a copy, or delete metrics.json and repeat the run's command."
+_RESTORE = "Restore it from a copy, or repeat the run in another workdir."
 _TOLERANCE = 1e-3  # Of the figure that the table gives, from the one in metrics.json.
 
 
 @dataclasses.dataclass(frozen=True)
 class FinishedRun:
     workdir: epath.Path
-    metrics: dict[str, Any]
+    about: dict[str, Any]  # Its data set, model and cover, for people.
+    test: dict[str, Any]  # As in metrics.json.
     seed: int
     settings: dict[str, Any]  # All else that makes it this run, by dotted name.
     rows: list[int]  # The test photos' places in the data set, in order.
@@ -36,11 +37,11 @@ class FinishedRun:
 
     @property
     def figure(self) -> str:
-        return main_figure(self.metrics["test"])
+        return main_figure(self.test)
 
     def tested_as(self, other: Self) -> bool:
         """Results from before test sets had a fingerprint can only tell by their data set's."""
-        fingerprints = [run.metrics["test"].get("fingerprint") for run in (self, other)]
+        fingerprints = [run.test.get("fingerprint") for run in (self, other)]
         if all(fingerprints):
             return fingerprints[0] == fingerprints[1]
         return (self.settings["data"], self.rows) == (other.settings["data"], other.rows)
@@ -58,10 +59,14 @@ class FinishedRun:
                 )
             run, test = metrics["run"], metrics["test"]
             seed, figure = run["seed"], main_figure(test)
-            count, people_count, stated = test["count"], test["people"], test[figure]
-        # Frozen weights follow from `init` and the seed.
-        settings = {key: value for key, value in flatten(identity).items() if key not in ("seed", "frozen")}
-        settings |= {"dtype": run.get("dtype", "float32"), "accumulate": run.get("accumulate", 1)}
+            count, people_count, stated = test["count"], test["people"], float(test[figure])
+            about = {"covers": metrics["covers"], **{key: run[key] for key in ("dataset", "synthetic", "model")}}
+            settings = but_for_the_seed(identity) | {
+                "dtype": run.get("dtype", "float32"),
+                "accumulate": run.get("accumulate", 1),
+            }
+        if "scored_model" in settings and "settings" in run and "calibrated_on" not in run:
+            settings["scored_model"] = run["settings"]  # So that the scores of several seeds' models form a group.
 
         cells = _cells(path := workdir / results.PREDICTIONS)
         try:
@@ -75,7 +80,7 @@ class FinishedRun:
         if not (whole and counted.any() and abs(scores[counted].mean() - stated) <= _TOLERANCE):
             raise UserError(f"{path} no longer has the photos, people and score that metrics.json gives. {_RESTORE}")
         people = people if people_count else np.arange(count)
-        return cls(workdir, metrics, seed, settings, rows, scores[counted], people[counted])
+        return cls(workdir, about, test, seed, settings, rows, scores[counted], people[counted])
 
 
 def _cells(path: epath.Path) -> list[dict[str, str]]:

@@ -11,6 +11,11 @@ def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
     return "; ".join(f"{key}: {left.get(key, 'unset')} -> {right.get(key, 'unset')}" for key in changed)
 
 
+def but_for_the_seed(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted name. Frozen weights follow from `init` and the seed."""
+    return {key: value for key, value in flatten(identity).items() if key not in ("seed", "frozen")}
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():

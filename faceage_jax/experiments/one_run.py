@@ -13,6 +13,7 @@ from faceage_jax.distributed import hosts, mesh
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import cross_fit, familiar_faces
 from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.identity import but_for_the_seed
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.inference.batched import examine_rows
 from faceage_jax.models.model import Examined
@@ -89,6 +90,11 @@ def estimate_again(plan: Plan, fold: int, workdir: epath.Path) -> None:
 
 def _finished(plan: Plan, workdir: epath.Path) -> dict[str, Any] | None:
     if not (path := workdir / results.METRICS).exists():
+        if (workdir / "model" / model_folder.RECORD).exists() and not any(workdir.glob("checkpoints/*")):
+            raise UserError(
+                f"{workdir} holds a model, but neither metrics.json nor a checkpoint, so the run would begin anew and "
+                f"replace it. Score it with `faceage evaluate --model={workdir}`, or choose another --workdir."
+            )
         return None
     metrics = results.read(workdir)
     with files.parsing(path):
@@ -145,7 +151,7 @@ def _conclude(
     estimates, val, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked, workdir)
     calibration = plan.calibration(estimates.calibration_rows, estimates.calibration_spread)
     predictions = plan.predictions(estimates, calibration, fold)
-    (_, own), *_ = pieces = plan.sets.each(split)
+    (_, own), *_ = plan.sets.each(split)
     record = results.FoldRecord.of(
         fold,
         dataset,
@@ -163,7 +169,8 @@ def _conclude(
             f"The model in init{' or teacher' * bool(plan.teacher)} trained on everyone who could have validated. For "
             "calibrated intervals, add photos of new people, or give that model's own run a validation_share."
         )
-    metrics = results.compose(plan.description(), predictions, [record.under(calibration)], len(plan.protocol), notes)
+    run = plan.description() | {"settings": files.fingerprint(but_for_the_seed(plan.identity(fold)))}
+    metrics = results.compose(run, predictions, [record.under(calibration)], len(plan.protocol), notes)
     if len(val):
         scores = score(Predictions.of(dataset, val, validation.estimate, Calibration(), scale, fold))
         metrics["validation"] = {
@@ -180,8 +187,7 @@ def _conclude(
         parts = plan.architecture, arrays, plan.pipeline.alignment, calibration, dataset.description.groups
         familiarity = familiar_faces.record(dataset, val, validation.embedding, plan.protocol.same.person)
         model = model_folder.SavedModel(*parts, plan.start.base, familiarity)
-        seen = functools.reduce(lambda seen, piece: seen.plus(*piece), pieces, plan.seen)
-        model_folder.save(workdir / "model", model, seen, metrics)
+        model_folder.save(workdir / "model", model, plan.sets.added_to(plan.seen, split), metrics)
         estimates_file.write(workdir, estimates)
         results.write(workdir, metrics, predictions, dataset, report=report, faces=plan.config.runtime.report_faces)
         (workdir / cross_fit.FOLDER).rmtree(missing_ok=True)

@@ -148,6 +148,11 @@ class Plan:
     def notes(self) -> list[str]:
         """Ways in which this run is not what its name suggests."""
         notes = [note for note in (self.config.note, *self.known.notes) if note]
+        sources = filter(None, (self.start.trained, self.teacher.model if self.teacher else None))
+        if self.seen.trained.likenesses and {model.alignment.method for model in sources} - {
+            self.pipeline.alignment.method
+        }:
+            notes.append("The source model's photos had another --align, so near-copies of them may go unrecognised.")
         if known := int((self.protocol.given_val & self.known.trained).sum()):
             photos = wording.count_of(known, "photo")
             notes.append(f"Left out of validation: {photos} of people whom the source model trained on.")

@@ -21,7 +21,7 @@ from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, frozen_names, model_with
 from faceage_jax.stored.feature_cache import FeatureCache
 
-_REVISION = 1  # Change it with anything that changes what one of our backbones computes from given weights.
+REVISION = 1  # Change it with anything that changes what one of our backbones computes from given weights.
 _MEMORY = 2 << 30  # Bytes of features to hold. The rest are read from the disk for each batch.
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class FrozenFeatures:
             f"{architecture.backbone}, {architecture.res} px, train_blocks={architecture.train_blocks}, {compute.name}"
         )
         self._cache = FeatureCache(
-            folder, files.fingerprint([_REVISION, self.digest, architecture.train_blocks, compute.name]), about
+            folder, files.fingerprint([REVISION, self.digest, architecture.train_blocks, compute.name]), about
         )
 
     @property

@@ -18,12 +18,13 @@ class _Chance(NamedTuple):
     freedom: int
 
 
-def summary(scores: Scores, people: People) -> dict[str, Any]:
+def summary(scores: Scores, people: People, most: float = np.inf) -> dict[str, Any]:
     by_seed, mean = scores.mean(1), float(scores.mean())
+    interval = _interval(mean, scores.mean(0), people, [scores])
     return {
         "mean": mean,
         "sd": float(by_seed.std(ddof=1)) if len(scores) > 1 else None,
-        "interval": _interval(mean, scores.mean(0), people, [scores]),
+        "interval": interval and np.clip(interval, 0, most).tolist(),
     }
 
 

@@ -37,7 +37,7 @@ def score(predictions: Predictions) -> dict[str, Any]:
 
 
 def main_figure(scores: dict[str, Any]) -> str:
-    return next(name for name in ("mae", "exact", "inside") if name in scores)
+    return next((name for name in ("mae", "exact") if name in scores), "inside")
 
 
 def _overall(predictions: Predictions) -> dict[str, Any]:

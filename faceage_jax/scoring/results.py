@@ -165,8 +165,8 @@ def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
 
 def _further_sets(folds: Sequence[FoldRecord]) -> list[str]:
     notes = []
-    for name in folds[0].also if folds else ():
-        counts = [fold.also.get(name, {}) for fold in folds]
+    for place, name in enumerate(folds[-1].also if folds else ()):
+        counts = [list(fold.also.values())[place] for fold in folds]  # A set may have been renamed between folds.
         spans = {part: wording.span([own.get(part, 0) for own in counts]) for own in counts for part in sorted(own)}
         trained, left = spans.pop("train", "0"), "; ".join(f"{part}: {count}" for part, count in spans.items())
         notes.append(

@@ -15,7 +15,7 @@ from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import scoring_batch
 from faceage_jax.inference.examiner import Examiner
-from faceage_jax.inference.frozen import progress_bar
+from faceage_jax.inference.frozen import REVISION, progress_bar
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.feature_cache import FeatureCache
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 class Teacher:
     def __init__(self, named: str, scale: AgeScale, weight: float, cache: str) -> None:
-        self._model = model = model_folder.load(named)
+        self.model = model = model_folder.load(named)
         self._scale, self._weight, self._folder = scale, weight, cache
         if (own := model.architecture.scale).groups and own != scale:
             raise UserError(f"The teacher only names the {own}, and the student has {scale}. Name a teacher in years.")
@@ -35,7 +35,7 @@ class Teacher:
             [model.digest, model.architecture.to_json(), dataclasses.asdict(model.alignment)]
         )
         about = f"answers of the teacher {model.architecture}, {model.compute.name}"
-        self._cache = FeatureCache(cache, files.fingerprint([self.digest, model.compute.name]), about)
+        self._cache = FeatureCache(cache, files.fingerprint([REVISION, self.digest, model.compute.name]), about)
         self._held: dict[str, bytes] = {}
 
     def teach(self, pieces: Sequence[tuple[Dataset, Split]], targets: Ranges) -> tuple[Ranges, Lessons]:
@@ -44,28 +44,33 @@ class Teacher:
         A row without a label gets a draw from that distribution, for what a head fits outside the loss.
         """
         answers = np.concatenate([self._answers(dataset, split["train"]) for dataset, split in pieces])
-        taught = distribution.rescaled(answers, self._model.architecture.scale, self._scale)
-        levels = 0.02 + 0.96 * (np.arange(len(taught))[:, None] * 0.618034 % 1)
-        drawn = distribution.quantile(taught, levels, self._scale).round().clip(self._scale.first, self._scale.last)
-        unlabelled = np.isnan(targets[:, :1])
-        labels, lessons = np.where(unlabelled, drawn[:, None], targets), taught * np.where(unlabelled, 1, self._weight)
-        return labels.astype(np.float32), lessons.astype(np.float32)
+        own, scale = self.model.architecture.scale, self._scale
+        taught, labels = distribution.rescaled(answers, own, scale), targets.copy()
+        bare = np.flatnonzero(np.isnan(targets[:, 0]))
+        levels = (0.02 + 0.96 * (bare[:, None] * 0.618034 % 1)).astype(np.float32)
+        labels[bare] = distribution.quantile(taught[bare], levels, scale).round().clip(scale.first, scale.last)[:, None]
+        # Of an age that the teacher cannot give, it has nothing to teach.
+        shares = np.where(own.excludes(np.concatenate([dataset.labels for dataset, _ in pieces])), 0, self._weight)
+        shares[bare] = 1
+        return labels, taught * shares[:, None].astype(np.float32)
 
     def _answers(self, dataset: Dataset, rows: Indices) -> Lessons:
         """Zeros but for `rows`. Every host calls it, and computes its share of what any host lacks."""
-        keys = {row: files.fingerprint([dataset.fingerprint, row]) for row in rows.tolist()}
+        cut = dataset.description  # With a photo's digest, all that decides its stored face.
+        source = files.fingerprint([cut.kind, cut.preparation, dataclasses.asdict(cut.alignment)])
+        keys = {row: files.fingerprint([source, dataset.rows[row].digest]) for row in rows.tolist()}
         self._held |= {key: found for key in keys.values() if key not in self._held and (found := self._cache.get(key))}
         lacking = hosts.gather([row for row, key in keys.items() if key not in self._held])
         if missing := sorted(set().union(*lacking)):
             self._compute(dataset, np.array(missing), keys)
-        answers = np.zeros((len(dataset.rows), len(self._model.architecture.scale)), np.float32)
+        answers = np.zeros((len(dataset.rows), len(self.model.architecture.scale)), np.float32)
         for row, key in keys.items():
             answers[row] = np.frombuffer(self._held[key], np.float32)
         return answers
 
     def _compute(self, dataset: Dataset, rows: Indices, keys: dict[int, str]) -> None:
         log.info("Asking the teacher about %s of %s, once", wording.count_of(len(rows), "photo"), dataset.name)
-        examiner, at_once = Examiner(self._model, dataset, self._folder), _BATCHES_AT_ONCE * scoring_batch()
+        examiner, at_once = Examiner(self.model, dataset, self._folder), _BATCHES_AT_ONCE * scoring_batch()
         examiner.prepare(rows)
         with progress_bar(len(rows)) as bar:
             for some in np.split(rows, range(at_once, len(rows), at_once)):
