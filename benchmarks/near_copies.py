@@ -2,7 +2,8 @@
 
     python benchmarks/near_copies.py PHOTOS [--data_dir=DIR] [--sets fgnet utkface_holdout aaf]
 
-PHOTOS holds UTKFace/, AAF/, FGNET/ and utkface_near_pairs.csv. The sets are prepared ones.
+PHOTOS holds UTKFace/, AAF/, FGNET/ and, if you have known pairs, utkface_near_pairs.csv with `path` and `train_path`.
+The sets are prepared ones.
 """
 
 import argparse
@@ -73,10 +74,10 @@ def report_recall(folder: Path, sample: int, rng: np.random.Generator) -> Signat
         count = np.equal(*near_pairs(ones, others).T).sum()
         return f"{count} of {len(ones)} ({count / len(ones):.1%})"
 
-    with (folder / "utkface_near_pairs.csv").open(newline="") as file:
-        listed = list(csv.DictReader(file))
-    sides = (sign(aligned(read_photo(folder / row[side])) for row in listed) for side in ("path", "train_path"))
-    print("Listed UTKFace pairs:", found(*sides))
+    if (pairs := folder / "utkface_near_pairs.csv").exists():
+        listed = list(csv.DictReader(pairs.read_text().splitlines()))
+        sides = (sign(aligned(read_photo(folder / row[side])) for row in listed) for side in ("path", "train_path"))
+        print("Listed UTKFace pairs:", found(*sides))
     marked = {photo.file: photo.landmarks for photo in fgnet.read(folder / "FGNET").photos}
     sources = {name: sorted((folder / name).glob("*.jpg")) for name in ("UTKFace", "AAF")} | {"FGNET": sorted(marked)}
     for name, paths in sources.items():

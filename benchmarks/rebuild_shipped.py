@@ -2,8 +2,8 @@
 
     python benchmarks/rebuild_shipped.py [--data_dir=DIR] [--out=faceage_jax/stored/shipped]
 
-It needs the `bench` extra, and two prepared sets with given splits: `utkface_holdout` and `aaf`. Only the first one's
-training part is trained on. Both validation parts set the intervals, and neither test part is read.
+It needs the `bench` extra, and two sets from splits.py: `utkface_holdout` and `aaf`. Only the first one's training
+part is trained on. Both validation parts set the intervals, and neither test part is read.
 """
 
 import argparse
