@@ -2,12 +2,14 @@
 
 import ctypes
 import importlib.util
+import mmap
 import os
 import platform
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _TOLERATED_GROWTH = 1.15
+_RELEASES_BEFORE_SPARING, _SPARE_BYTES = 3, 2e9
 
 
 def keep_freed_memory() -> None:
@@ -27,20 +29,23 @@ class FreedMemory:
     """Hands glibc's free blocks back when there are more of them than a step has any use for.
 
     Compiling leaves such blocks. So can a step: glibc asks for a little extra to align the scratch block,
-    and so the last step's block is too small whenever the bytes beside it are taken.
+    and so the last step's block is too small whenever the bytes beside it are taken. Where that keeps
+    happening, steps take turns in a few blocks, and faulting them in again would cost a fifth of the time. Those stay.
     """
 
     def __init__(self) -> None:
         self._on_glibc = platform.libc_ver()[0] == "glibc"
         self._needed_pages: int | None = 0  # None after a release: the next step shows what it needs.
+        self._releases = 0
 
     def release_surplus(self) -> None:
         """Call it after every step."""
         if not self._on_glibc:
             return
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        spare_pages = _SPARE_BYTES / mmap.PAGESIZE if self._releases >= _RELEASES_BEFORE_SPARING else 0
         if self._needed_pages is None:
             self._needed_pages = resident_pages
-        elif resident_pages > _TOLERATED_GROWTH * self._needed_pages:
+        elif resident_pages > max(_TOLERATED_GROWTH * self._needed_pages, self._needed_pages + spare_pages):
             ctypes.CDLL(None).malloc_trim(0)
-            self._needed_pages = None
+            self._needed_pages, self._releases = None, self._releases + 1

@@ -1,12 +1,16 @@
 """The commands' process-wide settings, each tried in a process of its own."""
 
 import json
+import mmap
 import platform
 import statistics
 import subprocess
 import sys
+import types
 
 import pytest
+
+from faceage_jax import allocator
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
 
@@ -48,3 +52,13 @@ def test_a_cpu_keeps_one_scratch_block_between_steps_and_hands_back_the_rest(mon
     assert max(sizes["later"]) < one_block + 70
     assert sizes["stranded"] > one_block + 200
     assert sizes["after"] == pytest.approx([released, one_block], abs=70)
+
+
+def test_blocks_that_keep_coming_back_stay_up_to_a_limit(monkeypatch):
+    gigabytes, released = iter([3, 3, *[3.5, 3] * 4, 4.9, 5.1]), []
+    monkeypatch.setattr("pathlib.Path.read_text", lambda _: f"0 {int(next(gigabytes) * 1e9 / mmap.PAGESIZE)}")
+    freed = allocator.FreedMemory()
+    monkeypatch.setattr("ctypes.CDLL", lambda _: types.SimpleNamespace(malloc_trim=lambda _: released.append(step)))
+    for step in range(12):  # noqa: B007
+        freed.release_surplus()
+    assert released == [0, 2, 4, 11]
