@@ -163,7 +163,7 @@ def size_of(choices: Choices) -> str:
     return choices.size or ("nano" if choices.dataset == "demo" else "base")
 
 
-def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float) -> None:
+def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float, degraded: bool = True) -> None:
     """The parts of `recipe=tuned` that do not depend on the paper."""
     config.optimizer.update(
         name="adamw",
@@ -174,6 +174,8 @@ def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float) -> None:
         warmup=0.1,
     )
     config.augment.update(rotate=5.0, zoom=0.05, light=0.2, grey=0.1)
+    if degraded and config.size != "nano":
+        config.augment.update(low_res=0.15, blur=0.15, jpeg=0.15, dark=0.1)
     config.update(refit_before_validation=True, refit_from_steps=True)
     if config.size != "nano" and config.res <= 172:  # Above that, the stored faces have no more detail to give.
         config.face_zoom = 1.3

@@ -18,7 +18,7 @@ def get_config(options: common.Options = "") -> ConfigDict:
         raise UserError("siglip has only recipe=tuned.")
     nano = common.size_of(choices) == "nano"
     config = common.base_config("siglip", choices, epochs=30, batch=64)
-    common.use_tuned_recipe(config, 1e-3 if nano else 1e-5)
+    common.use_tuned_recipe(config, 1e-3 if nano else 1e-5, degraded=False)
     if (choices.train_blocks or "0") == "0" and not nano:  # Strong decay holds the head near the captions.
         config.optimizer.update(learning_rate=3e-4, weight_decay=3.0)
     elif not nano:

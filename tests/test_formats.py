@@ -138,7 +138,7 @@ def test_a_half_done_run_of_format_3_takes_no_later_augmentation(old, monkeypatc
     monkeypatch.chdir(old)
     tuned = common.use_tuned_recipe
     monkeypatch.setattr(
-        common, "use_tuned_recipe", lambda config, rate: (tuned(config, rate), config.augment.update(dark=1.0))
+        common, "use_tuned_recipe", lambda config, rate, **_: (tuned(config, rate), config.augment.update(dark=1.0))
     )
     config = "siglip:dataset=old,size=nano,res=32,head=softmax,epochs=4,batch=8"
     run = faceage_jax.train(config, overrides={"views": 2, "cross_fit": 0})
