@@ -21,7 +21,7 @@ from faceage_jax.ages import AgeScale
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import steps_of
+from faceage_jax.experiments.planning import steps_of
 from faceage_jax.models.model import AgeModel
 from faceage_jax.models.weights import weights_of
 from faceage_jax.training.step import RunConstants, compiled

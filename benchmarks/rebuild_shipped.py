@@ -26,7 +26,8 @@ from faceage_jax.data.protocols import Split
 from faceage_jax.data.seen import Seen
 from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import Plan, make_plan
+from faceage_jax.experiments.plan import Plan
+from faceage_jax.experiments.planning import make_plan
 from faceage_jax.faces.quality import Quality
 from faceage_jax.hub import Published
 from faceage_jax.inference.examiner import Examiner

@@ -24,7 +24,7 @@ from faceage_jax import buckets, xla
 from faceage_jax.ages import AgeScale
 from faceage_jax.distributed import mesh
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import steps_of
+from faceage_jax.experiments.planning import steps_of
 from faceage_jax.library_call import library_call
 from faceage_jax.models.weights import blank_model, learning_weights
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import steps_of
+from faceage_jax.experiments.planning import steps_of
 from faceage_jax.training.step import Compiled, Steps
 
 _COLLECTIVE = re.compile(

@@ -11,7 +11,7 @@ from faceage_jax.data.dataset import data_root
 from faceage_jax.experiments import duration, machine, settle
 from faceage_jax.experiments.load_config import load_config
 from faceage_jax.experiments.machine import Machine
-from faceage_jax.experiments.plan import make_plan, steps_of
+from faceage_jax.experiments.planning import make_plan, steps_of
 
 GB = 10**9
 CPU, H100, EIGHT = Machine(1, 1, 0, 64), Machine(1, 1, 60 * GB, 16), Machine(8, 8, 60 * GB, 208)

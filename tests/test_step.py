@@ -11,7 +11,7 @@ from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import make_plan, steps_of
+from faceage_jax.experiments.planning import make_plan, steps_of
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.weights import Weights, blank_model, weights_of
 from faceage_jax.training.step import RunConstants, compiled

@@ -24,7 +24,7 @@ from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import make_plan
+from faceage_jax.experiments.planning import make_plan
 from faceage_jax.inference.examiner import Examiner
 from faceage_jax.models import registry
 from faceage_jax.models.interface import Compute

@@ -12,7 +12,8 @@ from etils import epath
 
 from faceage_jax import parallel
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.plan import Plan, steps_of
+from faceage_jax.experiments.plan import Plan
+from faceage_jax.experiments.planning import steps_of
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes, frozen_names
 from faceage_jax.scoring import results

@@ -18,7 +18,8 @@ from faceage_jax.experiments import machine
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.identity import differences
 from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import Plan, make_plan, open_sets, steps_of
+from faceage_jax.experiments.plan import Plan
+from faceage_jax.experiments.planning import make_plan, open_sets, steps_of
 
 log = logging.getLogger(__name__)
 
