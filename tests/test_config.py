@@ -32,7 +32,7 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--config=abc_swin:epoch=3"], "Valid keys there: augment, batch, cross_fit, dataset, epochs"),
+        (["--config=abc_swin:epoch=3"], "Valid keys there: also, augment, batch, cross_fit, dataset, epochs"),
         (["--config=abc_swin:epochs=0"], "1 or more"),
         (["--config=abc_swin:size=huge"], "nano, tiny, base"),
         (["--config=ca_xtree:size=tiny"], "nano, base"),
@@ -93,9 +93,14 @@ def test_typed_overrides_are_checked_like_flags():
 
 
 def test_the_tuned_recipe_is_the_one_in_the_manual():
+    def in_use(config):
+        return {name: value for name, value in config.augment.items() if value}
+
     for name in ("abc_swin", "ca_xtree"):
         config = load_config(f"{name}:dataset=x,res=112")
-        assert config.augment.to_dict() == {"rotate": 5, "zoom": 0.05, "light": 0.2, "grey": 0.1}
+        mild = {"rotate": 5, "zoom": 0.05, "light": 0.2, "grey": 0.1}
+        assert in_use(config) == mild | {"low_res": 0.15, "blur": 0.15, "jpeg": 0.15, "dark": 0.1}
+        assert in_use(load_config(name)) == in_use(load_config("siglip:dataset=x")) == mild
         assert (config.face_zoom, config.model.flip_average, config.model.median) == (1.3, False, True)
         assert not any(load_config(f"{name}:recipe=paper").augment.values())
 

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 from flax import nnx
 from support import (
-    ABC_SWIN,
-    CA_XTREE,
     demo_with_labels,
     gaussians,
     metrics_of,
@@ -57,15 +55,6 @@ def test_a_teachers_ages_go_to_the_students_bins():
     np.testing.assert_allclose(groups, np.add.reduceat(taught, [0, 6, 37], 1))
     wide = distribution.rescaled(narrow, AgeScale(16, 77), AgeScale())
     np.testing.assert_allclose(wide, np.pad(narrow, ((0, 0), (16, 45))))
-
-
-def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
-    teacher, bare = demo_run(ABC_SWIN), demo_with_labels("bare_demo", lambda age: (None, None))
-    run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
-    assert "test" not in run.metrics and "faceage calibrate" in run.metrics["notes"][0]
-    student, demo = model_folder.load(run.workdir), make_plan(load_config(CA_XTREE), data_root()).dataset
-    ages = Examiner(student, demo)(np.arange(128)).estimate.age
-    assert np.abs(ages - demo.labels[:128, 0]).mean() < 10  # A constant guess gets 20.
 
 
 @pytest.fixture(scope="module")

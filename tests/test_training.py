@@ -12,6 +12,7 @@ import faceage_jax
 from faceage_jax import files
 from faceage_jax.data import dataset, pipeline
 from faceage_jax.errors import UserError
+from faceage_jax.inference.examiner import Examiner
 from faceage_jax.stored import model_folder
 from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.events import Events
@@ -168,11 +169,20 @@ def test_the_test_score_can_wait(demo_run, faceage, tmp_path, monkeypatch):
     assert predictions_of(tmp_path) == predictions_of(demo_run(CA_XTREE))
 
 
+def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
+    teacher, bare = demo_run(ABC_SWIN), demo_with_labels("bare_demo", lambda age: (None, None))
+    run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
+    assert "test" not in run.metrics and "faceage calibrate" in run.metrics["notes"][0]
+    student, demo = model_folder.load(run.workdir), dataset.open_dataset("demo", dataset.data_root())
+    ages = Examiner(student, demo)(np.arange(128)).estimate.age
+    assert np.abs(ages - demo.labels[:128, 0]).mean() < 10  # A constant guess gets 20.
+
+
 @pytest.mark.parametrize("ahead", [0, 1])
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(faceage, tmp_path, monkeypatch, ahead):
     monkeypatch.setattr(loop, "steps_ahead", lambda: ahead)
     ages, make_batch = iter([1.0] * 5 + [np.nan] * 999), pipeline.Batch
-    monkeypatch.setattr(pipeline, "Batch", lambda images, labels: make_batch(images, labels * next(ages)))
+    monkeypatch.setattr(pipeline, "Batch", lambda images, labels, _: make_batch(images, labels * next(ages)))
     status, _, err = faceage(
         "train", f"--config={CA_XTREE}", f"--workdir={tmp_path}", "--config.runtime.checkpoint_steps=2"
     )
