@@ -97,8 +97,10 @@ def _notes(comparison: Comparison) -> list[str]:
 
 
 def _changes(comparison: Comparison) -> list[str]:
-    return [
-        f"{wording.one_line(group['name'])} differs in "
-        + wording.some_of([wording.one_line(f"{key}={value}") for key, value in group["differs_in"].items()], 4)
-        for group in comparison["groups"][1:]
-    ]
+    def listed(changes: dict[str, Any]) -> str:
+        # Another backbone or head says more than each of its fields.
+        keys = sorted(changes, key=lambda key: (not key.endswith(".name"), changes[key] is None, key.count(".")))
+        return wording.some_of([wording.one_line(f"{key}={changes[key]}") for key in keys], 4)
+
+    later = comparison["groups"][1:]
+    return [f"{wording.one_line(group['name'])} differs in {listed(group['differs_in'])}" for group in later]
