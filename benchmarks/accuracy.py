@@ -49,7 +49,7 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
         yield student.name, ["train", f"--config={config},dataset=utkface_holdout,also=utkface,epochs=1", teacher]
         for dataset in ("aaf", "fgnet"):
             yield f"{student.name}-{dataset}", ["evaluate", f"--model={student}", f"--dataset={dataset}"]
-        folds = f"--config={config},dataset=fgnet,protocol=kfold,epochs=3"
+        folds = f"--config={config},dataset=fgnet,protocol=kfold,epochs=2"
         yield f"{student.name}-folds", ["evaluate", folds, f"--config.init={student}"]
 
         yield f"{model}-fgnet_holdout", ["train", f"--config={config},dataset=fgnet_holdout,epochs=15,seed=0-2", *PLAIN]

@@ -1,9 +1,10 @@
 """ABC-Swin: Shi et al., 2023, doi 10.3389/fnins.2023.1136934.
 
     python -m faceage_jax.main --config=configs/abc_swin.py
-    python -m faceage_jax.main --config=configs/abc_swin.py:dataset=fgnet,size=tiny,res=112,epochs=15
+    faceage train --config=abc_swin:dataset=utkface_holdout,also=utkface,teacher=MODEL,size=tiny,res=112,epochs=1
 
-The first learns the drawn demo faces on a laptop. docs/benchmarks.md has the results to expect.
+Expect a test MAE of about 5.2 years from the first, on drawn faces in two minutes of a laptop, and 5.4 from the second,
+on UTKFace. docs/benchmarks.md has the teacher, and more results.
 """
 
 from ml_collections import ConfigDict

@@ -1,9 +1,10 @@
 """CA-XTree: Lu et al., 2022, doi 10.1155/2022/4155461.
 
     python -m faceage_jax.main --config=configs/ca_xtree.py
-    python -m faceage_jax.main --config=configs/ca_xtree.py:dataset=fgnet,res=112,epochs=15
+    faceage train --config=ca_xtree:dataset=utkface_holdout,also=utkface,teacher=MODEL,res=112,epochs=1
 
-The first learns the drawn demo faces on a laptop. docs/benchmarks.md has the results to expect.
+The first learns drawn faces on a laptop. Expect a test MAE of about 5.5 years from the second, on UTKFace.
+docs/benchmarks.md has the teacher, and more results.
 """
 
 from ml_collections import ConfigDict
