@@ -103,11 +103,20 @@ def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
         list(video.frames_of(tmp_path / "gone.mp4"))
 
 
-def test_a_damaged_packet_costs_only_its_frames(tmp_path):
-    noise = np.random.default_rng(0).integers(0, 256, (30, 64, 64, 3), np.uint8)
-    content = bytearray(write_video(tmp_path / "a.mp4", list(noise)).read_bytes())
-    content[len(content) // 2 : len(content) // 2 + 9000] = bytes(9000)
-    assert 24 <= len(list(video.frames_of(content))) < 30
+@pytest.mark.parametrize("zeroed", [300, 9000])  # Inside a packet, which the decoder conceals, and across several.
+def test_damaged_frames_and_those_built_on_them_are_left_out_and_counted(tmp_path, caplog, zeroed):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 160, 3), np.uint8)
+    path = write_video(tmp_path / "a.mp4", [noise[:, 3 * at : 3 * at + 64].copy() for at in range(30)])
+    sound, content = [frame.pixels() for frame in video.frames_of(path)], bytearray(path.read_bytes())
+    assert len(sound) == 30 and not caplog.text
+    with av.open(path) as container:
+        start = list(container.demux())[15].pos + 500
+    content[start : start + zeroed] = bytes(zeroed)
+    frames = list(video.frames_of(content))
+    assert [round(frame.second * FPS) for frame in frames] == [*range(15), *range(20, 30)]
+    for second, pixels in frames:
+        np.testing.assert_array_equal(pixels(), sound[round(second * FPS)])
+    assert "damaged video: 5 frames" in caplog.text
 
 
 def test_a_walker_keeps_one_track(estimator, people):

@@ -18,6 +18,7 @@ from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageCms
 
 from faceage_jax.errors import UserError
+from faceage_jax.faces import hdr
 
 Rgb = UInt8[np.ndarray, "height width 3"]
 Photo = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Rgb
@@ -100,6 +101,9 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
             reduction = width / image.width
             held.enter_context(_budget.holding(image.width * image.height))
             pixels = _to_rgb(_upright(_in_full_depth(image, photo) if deep else image), image.info.get("icc_profile"))
+            coding = image.info.get("nclx_profile") or {}
+            if (curve := coding.get("transfer_characteristics")) in hdr.CURVES and not image.info.get("icc_profile"):
+                pixels = hdr.tone_mapped(pixels, curve, coding["color_primaries"])
         yield Decoded(pixels, reduction)
 
 

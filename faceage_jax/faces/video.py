@@ -13,8 +13,9 @@ from typing import IO, NamedTuple
 import av
 import numpy as np
 
+from faceage_jax import wording
 from faceage_jax.errors import UserError
-from faceage_jax.faces import decode
+from faceage_jax.faces import decode, hdr
 from faceage_jax.faces.decode import Photo, Rgb, UnreadablePhoto
 
 Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
@@ -68,12 +69,27 @@ def _from_file(source: object) -> Iterator[Frame]:
 
 
 def _sound_frames(packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
-    """As a player does, it passes over a damaged packet."""
+    """Damage smears every frame up to the next key frame, and a smeared face would get a wrong age."""
+    smeared, lost = False, 0
     for packet in packets:
-        with contextlib.suppress(av.InvalidDataError):
-            yield from (frame for frame in packet.decode() if isinstance(frame, av.VideoFrame))
+        try:
+            frames = [frame for frame in packet.decode() if isinstance(frame, av.VideoFrame)]
+        except av.InvalidDataError:
+            frames, smeared, lost = [], True, lost + 1
+        for frame in frames:
+            smeared = frame.is_corrupt or (smeared and not frame.key_frame)
+            lost += smeared
+            if not smeared:
+                yield frame
+    if lost:
+        log.warning("Left out of a damaged video: %s.", wording.count_of(lost, "frame"))
 
 
 def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Rgb:
-    pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * np.clip(pixel_aspect, 0.25, 4)))
+    width = round(frame.width * np.clip(pixel_aspect, 0.25, 4))
+    if frame.color_trc in hdr.CURVES:
+        signal = frame.to_ndarray(format="rgb48le", width=width)
+        pixels = hdr.tone_mapped(signal, frame.color_trc, frame.color_primaries)
+    else:
+        pixels = frame.to_ndarray(format="rgb24", width=width)
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
