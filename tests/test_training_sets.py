@@ -78,6 +78,9 @@ def random_set(name, chance, people, count):
     )
 
 
+NO_PART = (training_sets.HELD_OUT, "copy", "person is tested", "seen by the source model")
+
+
 @settings(max_examples=60)
 @given(st.integers(0, 2**32), st.sampled_from(["holdout", "kfold", "all"]))
 def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
@@ -94,13 +97,12 @@ def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
     split = sets.extended(protocol.split(len(protocol) - 1, sets.known_to(seen)))
     parts = {(dataset.name, index): part for dataset, own in sets.each(split) for index, part in enumerate(own.parts)}
 
-    reach, own_reach = tied([main, *also, *sources]), tied([main])
+    reach = tied([main, *also, *sources])
     for key, part in parts.items():
         if part in ("val", "test"):
             assert key[0] == "main"
             assert not [other for other in reach[key] if other[0].startswith("source")]
-            assert not [other for other in reach[key] if other[0].startswith("also") and parts[other] == "train"]
-            assert not [other for other in own_reach[key] if parts[other] == "train"]
+            assert not [other for other in reach[key] if parts[other] not in (part, *NO_PART)]
     # Nothing is lost for no reason: each picture of someone whom the main set lacks trains, once.
     pictures = {
         (dataset.name, index): row.path.split("/")[0] for dataset in sets for index, row in enumerate(dataset.rows)
@@ -109,6 +111,14 @@ def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
     assert len(training) == len(set(training))
     assert {pictures[key] for key in parts if all(other[0] != "main" for other in reach[key])} <= set(training)
     assert sum(sum(counts.values()) for counts in sets.counts(split).values()) == sum(len(one.rows) for one in also)
+
+    # The next generation knows each of those people by any one photo or id of theirs, even one that was left out.
+    remembered = sets.added_to(Seen(), split)
+    for dataset in sets:
+        trains = [
+            any(parts.get(other) == "train" for other in reach[dataset.name, at]) for at in range(len(dataset.rows))
+        ]
+        assert remembered.trained.shown_in(dataset).tolist() == trains
 
 
 MAIN = [photo("a", "1"), photo("b", "2"), photo("c", "3")]
@@ -174,9 +184,31 @@ def test_numbers_that_a_further_set_ties_to_a_teachers_count_in_the_main_set():
 
 
 def test_the_id_on_a_dropped_copy_is_remembered():
-    sets = joined(data_set("main", [photo("a")]), data_set("more", [photo("a", "7", saved=1)]))
-    seen = sets.added_to(Seen(), sets.extended(Split(np.array(["train"], object))))
-    assert joined(data_set("later", [photo("b", "7")])).known_to(seen).trained.all()
+    original, copy = photo("a", "1"), photo("a", "7", saved=1)
+    for sets, parts in (
+        (joined(data_set("main", [original]), data_set("more", [copy])), ["train"]),
+        (joined(data_set("main", [original, copy])), ["train", "copy"]),
+    ):
+        seen = sets.added_to(Seen(), sets.extended(Split(np.array(parts, object))))
+        assert joined(data_set("later", [photo("b", "7")])).known_to(seen).trained.all()
+
+
+@pytest.mark.parametrize(
+    ("pictures", "parts"),
+    [
+        ("ac", ["person is tested", "val", "test"]),
+        ("bc", ["train", "person is tested", "test"]),
+        ("ab", [training_sets.HELD_OUT, "val", "test"]),
+    ],
+)
+def test_a_further_set_shows_that_two_ids_of_the_main_set_are_one_person(pictures, parts):
+    sets = joined(data_set("main", MAIN), data_set("more", [photo(picture, "9", saved=1) for picture in pictures]))
+    assert sets.extended(SPLIT).parts[:3].tolist() == parts
+
+
+def test_a_split_that_lets_people_repeat_stays_so():
+    sets = joined(data_set("main", [photo("a", "1"), photo("b", "1")]), data_set("more", [photo("c", "2")]))
+    assert sets.extended(Split(np.array(["train", "test"], object))).parts.tolist() == ["train", "test", "train"]
 
 
 def test_a_label_wins_over_an_unlabelled_main_set():

@@ -25,15 +25,19 @@ class Sameness:
     def of(cls, rows: Sequence[Row], near_copies: Sequence[Sequence[int]] | np.ndarray = ()) -> Self:
         names, subject = codes([row.person for row in rows])
         picture = _joined(codes([row.digest for row in rows])[1], near_copies)
-        first_with_picture = np.unique(picture, return_index=True, return_inverse=True)
-        pairs = np.stack([np.arange(len(rows)), first_with_picture[1][first_with_picture[2]]], 1)
-        return cls(picture, subject, _joined(subject, pairs), names)
+        return cls(picture, subject, together(subject, picture), names)
 
 
 def codes(keys: Sequence[str]) -> tuple[list[str], Codes]:
     """The distinct keys in order, and each key's place among them. NumPy would pad every key to the longest."""
     places = {name: place for place, name in enumerate(sorted(set(keys)))}
     return list(places), np.array([places[key] for key in keys], int)
+
+
+def together(own: Codes, other: Codes) -> Codes:
+    """`own`, with its groups joined wherever `other` puts two rows in one."""
+    _, first, which = np.unique(other, return_index=True, return_inverse=True)
+    return _joined(own, np.stack([np.arange(len(own)), first[which]], 1))
 
 
 def _joined(own: Codes, pairs_of_rows: Sequence[Sequence[int]] | np.ndarray) -> Codes:

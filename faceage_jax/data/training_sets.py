@@ -90,10 +90,10 @@ class TrainingSets:
         return Known(trained[: len(self.main.rows)], met[: len(self.main.rows)], known.notes)
 
     def extended(self, split: Split) -> Split:
-        """The main set's `split`, and after it the part of each further row."""
+        """The main set's `split`, and after it the part of each further row. The test part never changes."""
         if not self.also:
             return split
-        parts = np.concatenate([split.parts, self._unusable])
+        parts = np.concatenate([self._parted_again(split).parts, self._unusable])
         further = np.arange(len(parts)) >= len(split.parts)
         parts[further & self._maybe_of_people(np.flatnonzero(np.isin(split.parts, _HELD_PARTS)))] = HELD_OUT
         if self.main.is_labelled:  # Where it has a picture, it has decided on it.
@@ -107,7 +107,7 @@ class TrainingSets:
     def without(self, split: Split, rows: Indices) -> Split:
         """`split`, less some training rows of the main set, and their people's further rows."""
         parts, gone = split.parts.copy(), self._maybe_of_people(rows)
-        gone[: len(self.main.rows)] = False
+        gone[: len(self.main.rows)] = self._of_people(rows)[: len(self.main.rows)]
         parts[gone] = parts[rows] = HELD_OUT
         return Split(parts)
 
@@ -117,15 +117,25 @@ class TrainingSets:
         return list(zip(self, map(Split, np.split(split.parts, ends)), strict=True))
 
     def added_to(self, seen: Seen, split: Split) -> Seen:
-        """The copy of a training photo counts as trained on, since it may have the id that the original lacks."""
-        copied = (split.parts == protocols.COPY) & np.isin(self.same.picture, self.same.picture[split["train"]])
-        for dataset, own in self.each(Split(np.where(copied & bool(self.also), "train", split.parts))):
+        """A photo that is in no part counts with its person, since it may have an id or a look that the rest lack."""
+        parts, spare = split.parts.copy(), ~np.isin(split.parts, ("train", "val", "test"))
+        for part in ("val", "train"):
+            parts[spare & self._of_people(split[part])] = part
+        for dataset, own in self.each(Split(parts)):
             seen = seen.plus(dataset, own)
         return seen
 
     def counts(self, split: Split) -> dict[str, dict[str, int]]:
         """For each further set, its photos in each part."""
         return {dataset.name: dict(collections.Counter(own.parts.tolist())) for dataset, own in self.each(split)[1:]}
+
+    def _parted_again(self, split: Split) -> Split:
+        """The main set's, where a further set shows that two of its people are one."""
+        parts, own = split.parts.copy(), self.main_same.person
+        for held, used, reason in (("test", ("train", "val"), protocols.PERSON_TESTED), ("val", "train", HELD_OUT)):
+            rows = Split(parts)[held]
+            parts[self._of_people(rows)[: len(own)] & ~np.isin(own, own[rows]) & np.isin(parts, used)] = reason
+        return Split(parts)
 
     def _of_people(self, rows: Indices) -> protocols.Mask:
         return np.isin(self.same.person, self.same.person[rows])
