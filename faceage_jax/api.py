@@ -1,5 +1,6 @@
 """Training, evaluating and calibrating from Python. The commands of the same names are shells over these."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -14,7 +15,7 @@ from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import all_folds, duration, one_run, recalibrate, score_model, seeds, settle
 from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.compare import compare
+from faceage_jax.experiments.compare import DifferentTestSets, compare
 from faceage_jax.library_call import library_call
 from faceage_jax.training.monitor import Callback, labelled
 
@@ -104,9 +105,9 @@ def _each_seed(
             )
             for seed in several
         )
-    # Jobs that share the folds may leave each seed with other ones for now.
-    alike = all("test" in own.metrics and own.metrics["covers"] == runs[0].metrics["covers"] for own in runs)
-    summary = compare([own.workdir for own in runs]) if alike else {}
+    summary = {}
+    with contextlib.suppress(DifferentTestSets):  # Jobs that share the folds may leave each seed with other ones.
+        summary = compare([own.workdir for own in runs]) if all("test" in own.metrics for own in runs) else {}
     return Run(runs[0].workdir.parent, summary, runs)
 
 

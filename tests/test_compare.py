@@ -55,6 +55,14 @@ def test_intervals_cover_whether_seeds_or_people_vary_most(by_seed, by_person):
     assert 0.93 < ((intervals[:, 0] < 0) & (intervals[:, 1] > 0)).mean() < 0.985
 
 
+def test_the_interval_of_a_share_holds_near_the_ends():
+    expected = scipy.stats.binomtest(12, 12).proportion_ci()
+    assert comparison.summary(np.ones((1, 12)), np.arange(12), is_share=True)["interval"] == pytest.approx(expected)
+    draws = np.random.default_rng(0).random((500, 1, 100)) < 0.97
+    low, high = np.array([comparison.summary(1.0 * own, np.arange(100), True)["interval"] for own in draws]).T
+    assert ((low < 0.97) & (high > 0.97)).mean() > 0.94 and (high - low).mean() < 0.09
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compared")
@@ -101,6 +109,7 @@ def test_the_command_repeats_a_range_of_seeds_without_training(runs, faceage):
     status, out, err = faceage(*command, f"--workdir={runs}/base")
     assert (status, err.count("finished already"), bool(re.search(r"^base +3 ", out, re.MULTILINE))) == (0, 3, True)
     assert "holds a single run" in faceage(*command, f"--workdir={runs}/longer-0")[2]
+    assert "holds several seeds" in faceage("train", f"--config={SMALL}", f"--workdir={runs}/base")[2]
     assert "goes upwards" in faceage("train", f"--config={SMALL},seed=2-0")[2]
 
 
@@ -109,6 +118,22 @@ def test_the_scores_of_several_seeds_models_form_one_group(runs, tmp_path):
     models = [*runs.glob("longer-*"), runs / "base/seed_0"]
     scores = [faceage_jax.evaluate(model=model, dataset="others", workdir=tmp_path / model.name) for model in models]
     assert [len(group["runs"]) for group in faceage_jax.compare(own.workdir for own in scores)["groups"]] == [2, 1]
+
+
+def test_people_whom_one_table_names_count_for_every_row(runs, tmp_path):
+    table = write_photo_table(tmp_path, first=50, people=8, name="named")
+    faceage_jax.prepare("csv", table, align="none")
+    nameless = [line.split(",")[:2] for line in table.read_text().splitlines()]
+    table.write_text("\n".join(map(",".join, nameless)))
+    faceage_jax.prepare("csv", table, name="nameless", align="none")
+    named, bare = (
+        faceage_jax.evaluate(model=runs / "longer-0", dataset=name, workdir=tmp_path / name).workdir
+        for name in ("named", "nameless")
+    )
+    both, (alone,) = faceage_jax.compare([bare, named]), faceage_jax.compare(named)["groups"]
+    for group in both["groups"]:
+        assert group["interval"] == pytest.approx(alone["interval"], abs=1e-3)
+    assert "Test of named on named: 1 of 1 fold, 8 people" in FORMATS["markdown"](both)
 
 
 @pytest.mark.parametrize("damage", [('"mae"', '"gone"'), ('"covers"', '"gone"'), ('"mae": ', '"mae": null, "was": ')])
@@ -121,7 +146,7 @@ def test_damaged_metrics_are_named(runs, tmp_path, damage):
 
 def test_names_stay_text(runs):
     result = faceage_jax.compare(runs / "base")
-    result["dataset"] = result["groups"][0]["name"] = r"[a]_b|<i>&\input{x}%"
+    result["groups"][0]["dataset"] = result["groups"][0]["name"] = r"[a]_b|<i>&\input{x}%"
     assert (
         FORMATS["latex"](result).count(r"{[}a{]}\_b\textbar{}\textless{}i\textgreater{}\&\textbackslash{}input\{x\}\%")
         == 2

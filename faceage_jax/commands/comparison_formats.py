@@ -86,8 +86,12 @@ def _cells(comparison: Comparison) -> list[list[str]]:
 
 
 def _notes(comparison: Comparison) -> list[str]:
-    groups, data = comparison["groups"], wording.one_line(comparison["dataset"])
-    notes = [f"Test on {data}{' (synthetic faces)' * comparison['synthetic']}: {comparison['covers']}."]
+    groups, drawn = comparison["groups"], " (synthetic faces)" * comparison["synthetic"]
+    names: dict[str, list[str]] = {}  # The same photos may have been tested under several protocols.
+    for group in groups:
+        test = f"on {wording.one_line(group['dataset'])}{drawn}: {group['covers']}."
+        names.setdefault(test, []).append(wording.one_line(group["name"]))
+    notes = [f"Test of {', '.join(own)} {test}" if len(names) > 1 else f"Test {test}" for test, own in names.items()]
     notes.append("SD is between seeds. Intervals allow for the choice of test people and of seeds.")
     if len(groups) > 1:
         notes.append("Differences are each row minus the first, paired by photo.")

@@ -1,5 +1,6 @@
 """Finished runs side by side: those that differ only in the seed form a group, and the first group is the baseline."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -9,16 +10,22 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import buckets, files, wording
+from faceage_jax.data.sameness import together
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import seeds
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.finished_run import FinishedRun
 from faceage_jax.library_call import library_call
 from faceage_jax.scoring import comparison
+from faceage_jax.scoring.uncertainty import People
 
 PathLike = str | os.PathLike[str]
 
 _SEED_SUFFIX = re.compile(r"[-_.]?(seed[-_=]?)?[0-9]+$")
+
+
+class DifferentTestSets(UserError):
+    pass
 
 
 @library_call()
@@ -35,11 +42,15 @@ def compare(named: PathLike | Iterable[PathLike]) -> dict[str, Any]:
     for run in runs:
         by_settings.setdefault(files.fingerprint(run.settings), []).append(run)
     groups = [_in_seed_order(group) for group in by_settings.values()]
-    names = _names(groups)
+    # One table of these photos may name people whom another does not.
+    people = functools.reduce(together, (run.people for run in runs), np.arange(len(first.people)))
     return {
         "figure": first.figure,
         **{key: first.about[key] for key in ("dataset", "synthetic", "covers")},
-        "groups": [{"name": name, **_described(group, groups[0])} for name, group in zip(names, groups, strict=True)],
+        "groups": [
+            {"name": name, **_described(group, groups[0], people)}
+            for name, group in zip(_names(groups), groups, strict=True)
+        ],
     }
 
 
@@ -54,7 +65,7 @@ def _runs_in(folder: epath.Path) -> list[epath.Path]:
 def _check_comparable(first: FinishedRun, other: FinishedRun) -> None:
     if not first.tested_as(other) or first.figure != other.figure:
         one, another = (f"{run.workdir} ({run.about['dataset']}: {run.about['covers']})" for run in (first, other))
-        raise UserError(
+        raise DifferentTestSets(
             f"{one} and {another} have different test sets, so their scores cannot be compared. Use one data set, "
             "protocol and fold, and models in init and teacher that have seen the same test photos, or none."
         )
@@ -79,14 +90,14 @@ def _names(groups: list[list[FinishedRun]]) -> list[str]:
     return short if all(short) and len(set(short)) == len(short) else [str(group[0].workdir) for group in groups]
 
 
-def _described(group: list[FinishedRun], baseline: list[FinishedRun]) -> dict[str, Any]:
+def _described(group: list[FinishedRun], baseline: list[FinishedRun], people: People) -> dict[str, Any]:
     scores, theirs = (np.stack([run.scores for run in runs]) for runs in (group, baseline))
-    people, own, base = baseline[0].people, group[0].settings, baseline[0].settings
+    own, base = group[0].settings, baseline[0].settings
     tests = [run.test for run in group]
     return {
-        "model": group[0].about["model"],
+        **{key: group[0].about[key] for key in ("model", "dataset", "covers")},
         "runs": [{"workdir": str(run.workdir), "seed": run.seed, "score": float(run.scores.mean())} for run in group],
-        **comparison.summary(scores, people, most=np.inf if group[0].figure == "mae" else 1),
+        **comparison.summary(scores, people, is_share=group[0].figure != "mae"),
         **{key: float(np.mean([test[key] for test in tests])) for key in ("cs5", "one_off") if key in tests[0]},
         "difference": None if group is baseline else comparison.difference(scores, theirs, people),
         "differs_in": {key: own.get(key) for key in sorted(own | base) if own.get(key) != base.get(key)},

@@ -88,6 +88,10 @@ def _claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], d
             if not path.exists():
                 if found := [name for name in _RESULTS if (workdir / name).exists()]:
                     raise UserError(f"{workdir} holds {found[0]} but no config.json. Choose another --workdir.")
+                if any(workdir.glob("seed_*/config.json")):
+                    raise UserError(
+                        f"{workdir} holds several seeds. Give a range, as in seed=0-2, or another --workdir."
+                    )
                 files.write_json(path, {"format_version": FORMAT_VERSION, **own, "identity": identity})
     check_same_run(workdir, identity)
 

@@ -35,8 +35,11 @@ def effective_count(values: Values, people: People) -> float:
 
 def share_interval(hits: Bool[np.ndarray, " photos"], people: People) -> list[float]:
     """Clopper and Pearson's 95% interval at the effective count, which unlike a bootstrap has a width at 0 hits."""
-    count = effective_count(hits.astype(float), people)
-    yes, no = count * hits.mean(), count * (~hits).mean()
+    return clopper_pearson(float(hits.mean()), effective_count(hits.astype(float), people))
+
+
+def clopper_pearson(share: float, count: float) -> list[float]:
+    yes, no = count * share, count * (1 - share)
     low = scipy.special.betaincinv(yes, no + 1, 0.025) if yes else 0
     high = scipy.special.betaincinv(yes + 1, no, 0.975) if no else 1
     return [float(low), float(high)]
