@@ -30,6 +30,7 @@ def test_a_bias_is_removed_in_a_new_folder_and_the_test_part_stays_unseen(demo_r
     assert before["bias"] < -10 and abs(after["bias"]) < 2
     assert before["coverage"] < 0.6 and after["coverage"] == pytest.approx(0.9, abs=0.07)
     assert (out / "model.safetensors").read_bytes() == (source / "model/model.safetensors").read_bytes()
+    assert {file.name for file in out.iterdir()} == {file.name for file in (source / "model").iterdir()}  # No paths.
     assert model_folder.load(out).digest != model_folder.load(source).digest
     assert "exists already" in faceage("calibrate", f"--model={source}", "--dataset=older", f"--out={out}")[2]
 

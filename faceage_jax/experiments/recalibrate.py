@@ -15,7 +15,7 @@ from faceage_jax.experiments import familiar_faces
 from faceage_jax.inference.examiner import Examiner
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import MIN_PEOPLE, Calibration, Evidence
-from faceage_jax.stored import model_folder, split_file
+from faceage_jax.stored import model_folder
 
 _PARTS = 5
 
@@ -64,7 +64,6 @@ def calibrate(
     )
     metrics = results.compose(model.record["run"] | {"calibrated_on": name}, None, [], 0, [note, *known.notes])
     architecture = dataclasses.replace(model.architecture, shift=model.architecture.shift + shift)
-    split_file.write(out, [dataset], split)
     familiarity = familiar_faces.record(dataset, rows, embeddings, same.person)
     changed = dataclasses.replace(model, architecture=architecture, calibration=calibration, familiarity=familiarity)
     model_folder.save(out, changed, seen.plus(dataset, split), metrics)
