@@ -155,8 +155,9 @@ poll() {
 
 save_and_exit() {
   trap 'exit 130' INT TERM
+  trap '' HUP
   worker stop || true
-  say "stopped; the same command resumes"
+  say "stopped; the same command resumes" || true
   exit "$PREEMPTED"
 }
 
@@ -166,6 +167,7 @@ job() {
   status=$PREEMPTED # Stays so if the TPU is taken away.
   poll "$1" || return 0
   trap save_and_exit INT TERM
+  if $rented; then trap save_and_exit HUP; fi # The TPU is about to be deleted.
   if [[ $states == *running* ]]; then
     say "following the command that is already running on $name"
   else
@@ -181,7 +183,7 @@ job() {
     if [[ $states == *[1-9]* ]]; then worker stop || break; fi
     pause
   done
-  trap 'exit 130' INT TERM
+  trap 'exit 130' INT TERM HUP
 }
 
 install() {

@@ -267,6 +267,16 @@ def test_a_run_outlives_its_launcher_and_stops_when_told(tpu, stage):
     assert [path.read_text() for path in stage.folder.glob("workers/*/faceage/jobs/latest/status")] == ["75\n"] * 2
 
 
+def test_a_closed_terminal_saves_before_a_rented_tpu_is_deleted(tpu, stage):
+    tpu.trainer("wait_for('never')")
+    launcher = tpu.start("all", *IN_A_BUCKET)
+    while len(stage.calls("trainer")) < 2:
+        assert launcher.stdout.readline()
+    launcher.send_signal(signal.SIGHUP)
+    assert (stage.finish(launcher).returncode, tpu.exists()) == (75, False)
+    assert any(word.endswith("tpu_worker.sh stop") for call in stage.calls("gcloud") for word in call)
+
+
 def test_a_tpu_that_could_not_be_deleted_is_named(tpu):
     tpu.trainer("open('states', 'w').write('OFFLINE') if worker else None")
     done = tpu("check")
