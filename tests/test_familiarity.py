@@ -54,4 +54,4 @@ def test_a_face_is_poor_only_beside_the_calibrations_own():
 
 def test_a_few_unlike_faces_are_no_cause_for_a_note():
     assert not familiarity.note(1, 1) and not familiarity.note(60, 1000)
-    assert "12 of 20" in familiarity.note(12, 20)
+    assert "60% of the faces" in familiarity.note(12, 20)

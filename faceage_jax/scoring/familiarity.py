@@ -93,6 +93,6 @@ def note(unlike: int, faces: int) -> str | None:
     if unlike < 2 * UNLIKE_SHARE * faces + 2 * (UNLIKE_SHARE * faces) ** 0.5 + 2:
         return None
     return (
-        f"{unlike:,} of {faces:,} faces are unlike those that the model was calibrated on, where {UNLIKE_SHARE:.0%} "
+        f"{unlike / faces:.0%} of the faces are unlike those the model was calibrated on, where {UNLIKE_SHARE:.0%} "
         "would be chance. The intervals of the others may be too narrow as well. `faceage calibrate` refits them."
     )
