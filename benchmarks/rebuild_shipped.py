@@ -58,12 +58,9 @@ NOTES = {
         _CHOSEN,
         _BASE,
     ],
-    "builtin": [
-        "NON-COMMERCIAL: it is fitted to UTKFace (Zhang, Song and Qi), whose terms allow only such research.",
-        _CHOSEN,
-        _BASE,
-    ],
+    "builtin": [_CHOSEN, _BASE],
 }
+TERMS = ["NON-COMMERCIAL: it has learnt from UTKFace (Zhang, Song and Qi), whose terms allow only such research."]
 
 
 def captions(published: Published) -> Float[np.ndarray, "embedding ages"]:
@@ -159,7 +156,7 @@ def main() -> None:
     plan.frozen.fill((split := balanced(plan))["train"])
     with tempfile.TemporaryDirectory() as workdir:
         arrays = plan.start.arrays | loop.fit(plan.job(split), epath.Path(workdir), None).weights.merged()
-    run = {"dataset": f"{len(split['train']):,} photos of UTKFace", "init": "zero-shot"}
+    run = {"dataset": f"{len(split['train']):,} photos of UTKFace", "init": "zero-shot", "terms": TERMS}
     publish(out / "builtin", plan, arrays, seen.plus(plan.dataset, split), sets, run)
 
 

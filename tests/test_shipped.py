@@ -15,7 +15,8 @@ from faceage_jax.stored import model_folder
 
 def test_they_are_small_and_state_their_terms():
     assert sum(file.stat().st_size for folder in model_folder.SHIPPED.values() for file in folder.iterdir()) < 3e6
-    assert "NON-COMMERCIAL" in (model_folder.SHIPPED["builtin"] / "README.md").read_text()
+    (terms,) = json.loads((model_folder.SHIPPED["builtin"] / "model.json").read_text())["run"]["terms"]
+    assert "NON-COMMERCIAL" in terms and terms in (model_folder.SHIPPED["builtin"] / "README.md").read_text()
     seen = json.loads((model_folder.SHIPPED["zero-shot"] / "seen.json").read_text())
     assert not seen["trained"]["photos"] and not seen["validated"]["likenesses"]
 

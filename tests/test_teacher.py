@@ -117,6 +117,25 @@ def test_a_label_beyond_the_teachers_range_trains_alone(school, tmp_path):
     )
 
 
+def test_a_models_terms_pass_to_all_that_learn_from_it(school, tmp_path):
+    shutil.copytree(school / "model", source := tmp_path / "source")
+    record = json.loads((source / "model.json").read_text())
+    record["run"]["terms"] = ["For research only."]
+    (source / "model.json").write_text(json.dumps(record))
+    config, settings = f"{SMALL},dataset=pupils", {"cross_fit": 0}
+    student = faceage_jax.train(f"{config},teacher={source}", workdir=tmp_path / "student", overrides=settings).workdir
+    heir = faceage_jax.train(f"{config},init={student}", workdir=tmp_path / "heir", overrides=settings).workdir
+    calibrated = faceage_jax.calibrate(source, "aged", out=tmp_path / "calibrated").workdir
+    for folder in (student / "model", heir / "model", calibrated):
+        assert (folder / "README.md").read_text().count("For research only.") == 1
+
+
+def test_a_teacher_that_leaves_nobody_to_validate_is_named_before_training(school, tmp_path, faceage):
+    config = f"--config={SMALL},dataset=staff,protocol=all,teacher={school}"
+    _, out, err = faceage("train", config, f"--workdir={tmp_path}")
+    assert "who could have validated" in out and err.index("who could have validated") < err.index("Step 1/")
+
+
 def test_a_taught_run_on_age_groups_in_micro_batches_resumes_exactly(school, tmp_path):
     halves = demo_with_labels("two_groups", lambda age: (0, 39) if age < 40 else (40, 122), ("0-39", "40-122"))
     config = f"{SMALL},batch=64,dataset={halves},also=bare,teacher={school}"

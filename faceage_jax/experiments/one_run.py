@@ -76,6 +76,8 @@ def run_fold(
         split = _own_split(plan, fold, workdir)
         counts = (len(split[part]) for part in ("train", "val", "test"))
         log.info("Fold %d: %d images to train on, %d to validate on, %d to test on", fold, *counts)
+        for note in _why_uncalibrated(plan, split):
+            log.warning("%s", note)
         _fill_features(plan, split)
         return _conclude(plan, fold, split, loop.fit(plan.job(split), workdir, callback), workdir, report)
 
@@ -117,6 +119,18 @@ def _own_split(plan: Plan, fold: int, workdir: epath.Path) -> Split:
     return hosts.together(find)
 
 
+def _why_uncalibrated(plan: Plan, split: Split) -> list[str]:
+    if not plan.dataset.is_labelled:
+        return ["No photo has an age to validate on. For calibrated intervals, run `faceage calibrate`."]
+    new = np.intersect1d(split["train"], np.flatnonzero(~plan.known.trained)) if plan.cross_fits else split["val"]
+    if len(new) or not plan.known.trained.any() or plan.config.validation_share == 0:
+        return []
+    return [
+        f"The model in init{' or teacher' * bool(plan.teacher)} trained on everyone who could have validated. For "
+        "calibrated intervals, add photos of new people, or give that model's own run a validation_share."
+    ]
+
+
 def _fill_features(plan: Plan, split: Split) -> None:
     if plan.frozen:
         plan.frozen.fill(split["train"], plan.pipeline.views)
@@ -147,7 +161,7 @@ def _estimates(
 def _conclude(
     plan: Plan, fold: int, split: Split, fitted: loop.Fitted, workdir: epath.Path, report: bool
 ) -> dict[str, Any]:
-    dataset, scale, notes = plan.dataset, plan.architecture.scale, plan.notes()
+    dataset, scale, notes = plan.dataset, plan.architecture.scale, plan.notes() + _why_uncalibrated(plan, split)
     estimates, val, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked, workdir)
     calibration = plan.calibration(estimates.calibration_rows, estimates.calibration_spread)
     predictions = plan.predictions(estimates, calibration, fold)
@@ -162,13 +176,6 @@ def _conclude(
         best_epoch=int(fitted.progress.best["epoch"]),
         history=fitted.progress.history,
     )
-    if not dataset.is_labelled:
-        notes.append("No photo had an age to validate on. For calibrated intervals, run `faceage calibrate`.")
-    elif plan.known.trained.any() and not len(val) and plan.config.validation_share != 0:
-        notes.append(
-            f"The model in init{' or teacher' * bool(plan.teacher)} trained on everyone who could have validated. For "
-            "calibrated intervals, add photos of new people, or give that model's own run a validation_share."
-        )
     run = plan.description() | {"settings": files.fingerprint(but_for_the_seed(plan.identity(fold)))}
     metrics = results.compose(run, predictions, [record.under(calibration)], len(plan.protocol), notes)
     if len(val):

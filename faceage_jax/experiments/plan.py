@@ -25,6 +25,7 @@ from faceage_jax.models.weights import Weights, blank_model
 from faceage_jax.scoring.calibration import Calibration, Evidence
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored.estimates_file import Estimates
+from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.training.job import Job
 from faceage_jax.training.step import Steps
 from faceage_jax.training.teacher import Teacher
@@ -52,6 +53,11 @@ class Plan:
     @property
     def architecture(self) -> Architecture:
         return self.steps.architecture
+
+    @property
+    def sources(self) -> list[SavedModel]:
+        """The trained models in `init` and `teacher`."""
+        return list(filter(None, (self.start.trained, self.teacher.model if self.teacher else None)))
 
     @property
     def cross_fits(self) -> bool:
@@ -127,6 +133,7 @@ class Plan:
             "dataset": self.dataset.name,
             **({"also": [dataset.name for dataset in self.sets.also]} if self.sets.also else {}),
             **({"teacher": self.teacher.label} if self.teacher else {}),
+            **({"terms": terms} if (terms := sorted({own for model in self.sources for own in model.terms})) else {}),
             "synthetic": self.dataset.description.synthetic,
             "protocol": self.protocol.name,
             **{key: self.config[key] for key in ("recipe", "epochs", "batch", "seed")},
@@ -137,9 +144,8 @@ class Plan:
     def notes(self) -> list[str]:
         """Ways in which this run is not what its name suggests."""
         notes = [note for note in (self.config.note, *self.known.notes) if note]
-        sources = filter(None, (self.start.trained, self.teacher.model if self.teacher else None))
         method = self.pipeline.alignment.method
-        if self.seen.trained.likenesses and any(model.alignment.method != method for model in sources):
+        if self.seen.trained.likenesses and any(model.alignment.method != method for model in self.sources):
             notes.append("The source model's photos had another --align, so near-copies of them may go unrecognised.")
         if known := int((self.protocol.given_val & self.known.trained).sum()):
             photos = wording.count_of(known, "photo")

@@ -87,7 +87,8 @@ def _terms(model: SavedModel) -> str:
     with contextlib.suppress(FileNotFoundError, UserError):
         return model.locate(CARD).read_bytes().decode(errors="replace")
     run = model.record["run"]
-    return f"The model inherits the terms of its data ({run['dataset']}) and of its first weights ({run['init']})."
+    inherited = f"The model inherits the terms of its data ({run['dataset']}) and of its first weights ({run['init']})."
+    return " ".join([*model.terms, inherited])
 
 
 def _stablehlo(function: Function, model: SavedModel) -> tuple[bytes, Function]:

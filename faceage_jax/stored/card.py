@@ -24,7 +24,7 @@ def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibratio
         "Data": f"{run['dataset']}{synthetic}",
         **({"Also": ", ".join(run["also"])} if "also" in run else {}),
         **({"Teacher": run["teacher"]} if "teacher" in run else {}),
-        "Recipe": f"{run['recipe']}, seed {run['seed']}",
+        **({"Recipe": f"{run['recipe']}, seed {run['seed']}"} if run.get("epochs") != 0 else {}),
         "Range": str(scale),
         "Intervals": intervals,
     }
@@ -32,7 +32,12 @@ def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibratio
         images = fold["train"] + sum(parts.get("train", 0) for parts in fold["also"].values())
         facts["Protocol"] = f"{run['protocol']}, fold {fold['fold']}, {images:,} training images"
     # Names come from the user. In an indented block they stay text wherever the card is rendered.
-    block = [*(f"{name + ':':<14}{value}" for name, value in facts.items()), "", *headline(metrics)]
+    block = [
+        *(f"{name + ':':<14}{value}" for name, value in facts.items()),
+        "",
+        *run.get("terms", ()),
+        *headline(metrics),
+    ]
     indented = "\n".join(f"    {line}".rstrip() for line in "\n".join(block).splitlines())
     return f"""---
 library_name: faceage-jax

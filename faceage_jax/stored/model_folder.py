@@ -65,6 +65,11 @@ class SavedModel:
     def compute(self) -> Compute:
         return migrations.served_compute(self.record, precision.served())
 
+    @property
+    def terms(self) -> list[str]:
+        """What every model that starts or learns from this one must state too."""
+        return list(self.record["run"].get("terms", ()))
+
     def label(self, named: str) -> str:
         """For results and cards, which hold no path."""
         return named if named in SHIPPED else f"a model trained on {self.record['run']['dataset']}"
