@@ -80,8 +80,12 @@ def test_a_finished_run_is_shown_and_left_alone(old, faceage):
     assert "flip_average" in faceage(*command("train", "old", old / "finished"), "--config.model.flip_average=0")[2]
 
 
-def test_a_half_done_run_ends_as_it_would_have(old, faceage):
-    assert faceage(*command("train", "old", old / "half"))[0] == 0
+def test_a_half_done_run_is_found_and_ends_as_it_would_have(old, faceage, monkeypatch):
+    monkeypatch.chdir(old)
+    (old / "runs").mkdir()
+    (old / "half").rename(default := old / "runs/ca_xtree-old-0123abcd")
+    assert faceage(*command("train", "old", None)[:3])[0] == 0
+    default.rename(old / "half")
     ours, theirs = metrics_of(old / "half"), metrics_of(old / "finished")
     assert ours["resumed_from_step"] == 3
     assert ours["validation"] == pytest.approx(theirs["validation"], abs=0.01)

@@ -124,6 +124,13 @@ def test_a_walker_keeps_one_track(estimator, people):
     assert len(estimator.predict_video((scene((small, 85 * at)) for at in range(6)), fps=5)) == 1
 
 
+def test_people_who_cross_keep_their_own_tracks(estimator, people):
+    one, other = (cv2.resize(photo, None, fx=0.7, fy=0.7, interpolation=cv2.INTER_AREA) for photo in people[:2])
+    tracks = estimator.predict_video((scene((one, x), (other, 480 - x)) for x in range(0, 481, 60)), fps=5)
+    moves = [np.sign(np.diff(track.boxes[:, 1])) for track in tracks if len(track.boxes) > 1]
+    assert {tuple(set(own)) for own in moves} == {(1,), (-1,)}  # A swap would turn both back.
+
+
 def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
     class OneFace:
         def every_face(self, photo, at_a_glance):
