@@ -183,7 +183,8 @@ def test_predictions_may_be_saved_anew_but_not_changed(runs, tmp_path):
             csv.writer(file, delimiter=";").writerows([cell.replace(".", ",") for cell in row] for row in cells)
         return faceage_jax.compare([runs / "base", own])["groups"][1]["difference"]
 
-    assert compared(rows[::-1]) == faceage_jax.compare([runs / "base", runs / "longer-0"])["groups"][1]["difference"]
+    respelt = [row | {"dataset_row": row["dataset_row"] + ".0"} for row in rows[::-1]]
+    assert compared(respelt) == faceage_jax.compare([runs / "base", runs / "longer-0"])["groups"][1]["difference"]
     for changed in (rows[1:], [rows[0] | {"predicted_age": "120"}, *rows[1:]], [rows[0] | {"age": "x"}, *rows[1:]]):
         with pytest.raises(UserError, match=r"predictions\.csv.*Restore"):
             compared(changed)

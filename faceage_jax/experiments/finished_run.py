@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 
-from faceage_jax import files, spreadsheet
+from faceage_jax import files, spreadsheet, wording
 from faceage_jax.ages import Ranges, years_outside
 from faceage_jax.data.sameness import codes
 from faceage_jax.data.subjects import subject_key
@@ -70,11 +70,11 @@ class FinishedRun:
 
         cells = _cells(path := workdir / results.PREDICTIONS)
         try:
-            cells.sort(key=lambda row: int(row["dataset_row"]))
+            cells.sort(key=_place)
             counted, scores = _scores(cells, figure)
         except (BadLabel, ValueError, KeyError) as error:
             raise UserError(f"{path} has been changed: {error}. {_RESTORE}") from error
-        rows, subjects = [int(row["dataset_row"]) for row in cells], [row["subject"] for row in cells]
+        rows, subjects = list(map(_place, cells)), [row["subject"] for row in cells]
         people = codes([subject_key(spreadsheet.from_text(subject)) for subject in subjects])[1]
         whole = len(set(rows)) == len(rows) == count and people_count in (None, len(set(people)), len(set(subjects)))
         if not (whole and counted.any() and abs(scores[counted].mean() - stated) <= _TOLERANCE):
@@ -89,6 +89,12 @@ def _cells(path: epath.Path) -> list[dict[str, str]]:
         raise UserError(f"{path} is missing. {_RESTORE}")
     columns = "dataset_row", "age", "predicted_age", "subject"
     return [line.cells for line in read_table(path, columns, remedy=_RESTORE)]
+
+
+def _place(row: dict[str, str]) -> int:
+    if not (number := subject_key(row["dataset_row"])).isdecimal():  # Spreadsheets respell it as they do an id.
+        raise BadLabel(f"dataset_row is not a whole number ({wording.one_line(row['dataset_row'])!r})")
+    return int(number)
 
 
 def _scores(cells: list[dict[str, str]], figure: str) -> tuple[np.ndarray, Values]:
