@@ -48,18 +48,28 @@ def test_light_above_white_keeps_its_detail(curve, white):
     assert 220 < greys[round(255 * white)] < greys[round(255 * white) + 20] - 8 < greys[-1]
 
 
-@pytest.mark.parametrize("curve", hdr.CURVES)
-def test_a_video_is_tone_mapped(tmp_path, curve):
-    with av.open(path := tmp_path / "phone.mov", "w") as container:
-        stream = container.add_stream("hevc", rate=10, options={"x265-params": "lossless=1:log-level=none"})
+def written(path, curve, codec, options):
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate=10, options=options)
         stream.height, stream.width, stream.pix_fmt = 64, 192, "yuv420p10le"
-        codec = stream.codec_context
-        codec.color_trc, codec.color_primaries, codec.colorspace, codec.color_range = curve, BT_2020, BT_2020, 1
+        tags = stream.codec_context
+        tags.color_trc, tags.color_primaries, tags.colorspace, tags.color_range = curve, BT_2020, BT_2020, 1
         frame = av.VideoFrame.from_ndarray(encoded(curve), "rgb48le")
         container.mux(stream.encode(frame.reformat(format="yuv420p10le", dst_colorspace=BT_2020, dst_color_range=1)))
         container.mux(stream.encode())
-    (frame,) = video.frames_of(path)
+    return path
+
+
+@pytest.mark.parametrize("curve", hdr.CURVES)
+def test_a_video_is_tone_mapped(tmp_path, curve):
+    (frame,) = video.frames_of(written(tmp_path / "phone.mov", curve, "hevc", {"x265-params": "lossless=1"}))
     np.testing.assert_allclose(frame.pixels()[32, 16::32], COLOURS, atol=5)
+
+
+def test_an_avif_is_tone_mapped(tmp_path):
+    path = written(tmp_path / "export.avif", hdr.PQ, "libsvtav1", {"crf": "2"})
+    for source in (path, path.read_bytes()):
+        np.testing.assert_allclose(decode.read_photo(source)[32, 16::32], COLOURS, atol=6)
 
 
 @pytest.mark.parametrize("curve", hdr.CURVES)

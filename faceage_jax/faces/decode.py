@@ -9,6 +9,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import cv2
@@ -101,9 +102,8 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
             reduction = width / image.width
             held.enter_context(_budget.holding(image.width * image.height))
             pixels = _to_rgb(_upright(_in_full_depth(image, photo) if deep else image), image.info.get("icc_profile"))
-            coding = image.info.get("nclx_profile") or {}
-            if (curve := coding.get("transfer_characteristics")) in hdr.CURVES and not image.info.get("icc_profile"):
-                pixels = hdr.tone_mapped(pixels, curve, coding["color_primaries"])
+            curve, primaries = _coding(image, photo)
+            pixels = hdr.tone_mapped(pixels, curve, primaries) if curve in hdr.CURVES else pixels
         yield Decoded(pixels, reduction)
 
 
@@ -180,6 +180,21 @@ def _upright(image: Image.Image) -> Image.Image:
     with contextlib.suppress(SyntaxError, struct.error):  # Viewers show a photo whose EXIF block is broken.
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if turn is None else image.transpose(turn)
+
+
+def _coding(image: Image.Image, source: Photo) -> tuple[int, int]:
+    """The curve and the primaries that a HEIC or an AVIF names in place of a colour profile, or zeros."""
+    if image.info.get("icc_profile"):
+        return 0, 0
+    if image.format == "AVIF" and isinstance(source, str | os.PathLike | bytes):  # Pillow does not pass them on.
+        import av  # Every input process loads this module, and none needs FFmpeg.
+
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+        with contextlib.suppress(av.FFmpegError, IndexError), av.open(io.BytesIO(content), "r", "mov") as container:
+            codec = container.streams.video[0].codec_context
+            return codec.color_trc, codec.color_primaries
+    named = image.info.get("nclx_profile") or {}
+    return named.get("transfer_characteristics", 0), named.get("color_primaries", 0)
 
 
 def _in_full_depth(image: Image.Image, source: Photo) -> Image.Image:

@@ -12,7 +12,7 @@ _TO_SRGB_PRIMARIES = {
     9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),  # BT.2020
     12: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),  # Display P3
 }
-_LUMINANCE = (0.2627, 0.678, 0.0593)
+_LUMINANCE = np.array([[0.2627], [0.678], [0.0593]], np.float32)
 _WHITE = 203  # Nits: a sheet of paper, by BT.2408.
 _KNEE = 0.6  # Of white. Brighter light is squeezed into what is left, as clipping would wipe out sunlit skin.
 _TOP = 65535
@@ -32,7 +32,7 @@ def _strip_mapped(
 ) -> UInt8[np.ndarray, "rows width 3"]:
     light = _light(curve, np.iinfo(signal.dtype).max)[signal]
     if curve == HLG:  # It holds the scene's light, to which a display of 1,000 nits adds contrast.
-        light *= (1000 / _WHITE * cv2.transform(light, np.array([_LUMINANCE])) ** 0.2)[..., None]
+        light *= 1000 / _WHITE * (light @ _LUMINANCE) ** 0.2
     if matrix := _TO_SRGB_PRIMARIES.get(primaries):
         light = cv2.transform(light, np.array(matrix))
     peak = functools.reduce(np.maximum, light.transpose(2, 0, 1), _KNEE)  # One gain for a pixel keeps its hue.
