@@ -16,9 +16,11 @@ from faceage_jax.faces.sightings import Sighting
 FPS = 10
 
 
-def write_video(path, frames, rotation=0):
+def write_video(path, frames, rotation=0, **options):
     with av.open(path, "w") as container:
-        stream = container.add_stream("h264", rate=FPS, options={"crf": "12", "g": "5", "preset": "ultrafast"})
+        stream = container.add_stream(
+            "h264", rate=FPS, options={"crf": "12", "g": "5", "preset": "ultrafast"} | options
+        )
         stream.height, stream.width = frames[0].shape[:2]
         stream.set_display_rotation(rotation)
         for frame in frames:
@@ -103,20 +105,24 @@ def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
         list(video.frames_of(tmp_path / "gone.mp4"))
 
 
-@pytest.mark.parametrize("zeroed", [300, 9000])  # Inside a packet, which the decoder conceals, and across several.
-def test_damaged_frames_and_those_built_on_them_are_left_out_and_counted(tmp_path, caplog, zeroed):
-    noise = np.random.default_rng(0).integers(0, 256, (64, 160, 3), np.uint8)
-    path = write_video(tmp_path / "a.mp4", [noise[:, 3 * at : 3 * at + 64].copy() for at in range(30)])
-    sound, content = [frame.pixels() for frame in video.frames_of(path)], bytearray(path.read_bytes())
-    assert len(sound) == 30 and not caplog.text
+@pytest.mark.parametrize("bf", ["0", "3"])  # B-frames are built on later ones too.
+@pytest.mark.parametrize("skip", [0, 0.5])  # The decoder fails on a whole packet of zeros, and conceals half a one.
+def test_damaged_frames_and_those_built_on_them_are_left_out_and_counted(tmp_path, caplog, bf, skip):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 256, 3), np.uint8)
+    frames = [noise[:, 3 * at : 3 * at + 64].copy() for at in range(60)]
+    path = write_video(tmp_path / "a.mp4", frames, preset="medium", g="20", bf=bf, sc_threshold="0", b_strategy="0")
+    sound = [frame.pixels() for frame in video.frames_of(path)]
+    assert len(sound) == 60 and not caplog.text
     with av.open(path) as container:
-        start = list(container.demux())[15].pos + 500
-    content[start : start + zeroed] = bytes(zeroed)
-    frames = list(video.frames_of(content))
-    assert [round(frame.second * FPS) for frame in frames] == [*range(15), *range(20, 30)]
-    for second, pixels in frames:
-        np.testing.assert_array_equal(pixels(), sound[round(second * FPS)])
-    assert "damaged video: 5 frames" in caplog.text
+        packets = [(packet.pos, packet.size) for packet in container.demux()]
+    for start, size in (packets[20], packets[21], packets[25]):
+        content = bytearray(path.read_bytes())
+        content[start + int(skip * size) : start + size] = bytes(size - int(skip * size))
+        caplog.clear()
+        kept = {round(second * FPS): pixels() for second, pixels in video.frames_of(content)}
+        assert kept.keys() >= {*range(12), *range(40, 60)}
+        assert all(np.array_equal(pixels, sound[at]) for at, pixels in kept.items())
+        assert f"damaged video: {60 - len(kept)} frames" in caplog.text
 
 
 def test_a_walker_keeps_one_track(estimator, people):

@@ -35,7 +35,7 @@ def _strip_mapped(
         light *= 1000 / _WHITE * (light @ _LUMINANCE) ** 0.2
     if matrix := _TO_SRGB_PRIMARIES.get(primaries):
         light = cv2.transform(light, np.array(matrix))
-    peak = functools.reduce(np.maximum, light.transpose(2, 0, 1), _KNEE)  # One gain for a pixel keeps its hue.
+    peak = functools.reduce(np.maximum, light.transpose(2, 0, 1)).clip(_KNEE)  # One gain a pixel keeps its hue.
     light *= (_TOP * (1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)) / peak)[..., None]
     return _srgb()[light.clip(0, _TOP, light).astype(np.uint16)]
 

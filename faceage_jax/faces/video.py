@@ -1,5 +1,6 @@
 """A video's frames, upright, one at a time."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -22,6 +23,8 @@ Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
 
 # Playlists and the like are left out: they would have FFmpeg open other files, or the network.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg"}
+_LOOKING_AHEAD = 4  # Frames. So many are usually built on one that is shown after them.
+_THREADS = 4  # Each one delays the news of a failed packet by a frame.
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,8 @@ def _from_file(source: object) -> Iterator[Frame]:
             container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
             if not isinstance(stream := container.streams.best("video"), av.VideoStream):
                 raise UnreadablePhoto("holds no video")
-            stream.thread_type, start, second, count = "AUTO", 0.0, 0.0, 0
+            stream.thread_type, stream.thread_count = "AUTO", _THREADS
+            start, second, count = 0.0, 0.0, 0
             for count, frame in enumerate(_sound_frames(container.demux(stream)), start=1):
                 second = (count - 1) / float(stream.guessed_rate or 30) if frame.time is None else frame.time
                 start = second if count == 1 else start
@@ -70,19 +74,28 @@ def _from_file(source: object) -> Iterator[Frame]:
 
 def _sound_frames(packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
     """Damage smears every frame up to the next key frame, and a smeared face would get a wrong age."""
-    smeared, lost = False, 0
+    held, failed_at = collections.deque[av.VideoFrame](), -math.inf
+    damaged, smeared, left_out = False, False, 0
     for packet in packets:
+        left_out += bool(packet.size) and not packet.is_discard
         try:
             frames = [frame for frame in packet.decode() if isinstance(frame, av.VideoFrame)]
         except av.InvalidDataError:
-            frames, smeared, lost = [], True, lost + 1
+            frames, damaged, smeared = [], True, True
+            failed_at = failed_at if packet.pts is None else max(failed_at, packet.pts)
         for frame in frames:
-            smeared = frame.is_corrupt or (smeared and not frame.key_frame)
-            lost += smeared
-            if not smeared:
-                yield frame
-    if lost:
-        log.warning("Left out of a damaged video: %s.", wording.count_of(lost, "frame"))
+            if smeared or frame.is_corrupt:
+                held.clear()
+                # A key frame from before a failed packet may come out after it.
+                mends = frame.key_frame and (frame.pts is None or frame.pts > failed_at)
+                damaged, smeared = True, frame.is_corrupt or not mends
+            held.append(frame)
+            if len(held) > _LOOKING_AHEAD:
+                left_out -= 1
+                yield held.popleft()
+    yield from (last := [] if smeared else list(held))
+    if damaged:
+        log.warning("Left out of a damaged video: %s.", wording.count_of(left_out - len(last), "frame"))
 
 
 def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Rgb:
