@@ -196,14 +196,20 @@ def test_the_id_on_a_dropped_copy_is_remembered():
 @pytest.mark.parametrize(
     ("pictures", "parts"),
     [
-        ("ac", ["person is tested", "val", "test"]),
-        ("bc", ["train", "person is tested", "test"]),
-        ("ab", [training_sets.HELD_OUT, "val", "test"]),
+        ("ac", ["person is tested", "val", "test", "train"]),
+        ("bc", ["train", "person is tested", "test", "train"]),
+        ("ab", [training_sets.HELD_OUT, "val", "test", "train"]),
     ],
 )
 def test_a_further_set_shows_that_two_ids_of_the_main_set_are_one_person(pictures, parts):
-    sets = joined(data_set("main", MAIN), data_set("more", [photo(picture, "9", saved=1) for picture in pictures]))
-    assert sets.extended(SPLIT).parts[:3].tolist() == parts
+    more = data_set("more", [photo(picture, "9", saved=1) for picture in pictures])
+    sets = joined(data_set("main", [*MAIN, photo("d", "4")]), more)
+    assert sets.extended(Split(np.append(SPLIT.parts, "train"))).parts[:4].tolist() == parts
+
+
+def test_a_further_set_that_leaves_nobody_to_train_on_is_named():
+    with pytest.raises(UserError, match="also tie everyone in main"):
+        further_parts([photo("a", "9", saved=1), photo("c", "9", saved=1)])
 
 
 def test_a_split_that_lets_people_repeat_stays_so():

@@ -135,6 +135,11 @@ class TrainingSets:
         for held, used, reason in (("test", ("train", "val"), protocols.PERSON_TESTED), ("val", "train", HELD_OUT)):
             rows = Split(parts)[held]
             parts[self._of_people(rows)[: len(own)] & ~np.isin(own, own[rows]) & np.isin(parts, used)] = reason
+        if "train" not in parts:
+            raise UserError(
+                f"The sets in also tie everyone in {self.main.name} to someone who is validated or tested, so nobody "
+                "is left to train on. Prepare it with their subject ids."
+            )
         return Split(parts)
 
     def _of_people(self, rows: Indices) -> protocols.Mask:

@@ -67,10 +67,10 @@ class Plan:
         return config.cross_fit > 1 and len(self.protocol) == 1 and len(rows) <= _MOST_CROSS_FITTED and not given
 
     def split(self, fold: int) -> Split:
-        split = self.protocol.split(fold, self.known, validate=not self.cross_fits)
+        split = self.sets.extended(self.protocol.split(fold, self.known, validate=not self.cross_fits))
         if self.steps.optimizer.schedule == "plateau" and not len(split["val"]):
             raise UserError("The plateau schedule needs validation photos, and this run has none. Choose another.")
-        return self.sets.extended(split)
+        return split
 
     def job(self, split: Split) -> Job:
         targets, lessons = self.architecture.scale.targets(self.sets.labels), None
