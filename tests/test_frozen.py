@@ -1,6 +1,7 @@
 """Frozen blocks, their cache, and models that name their base."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -10,9 +11,9 @@ import safetensors.numpy
 from support import normal, parts_of, predictions_of, write_photo_table
 
 import faceage_jax
-from faceage_jax import AgeEstimator, UserError, hub
+from faceage_jax import AgeEstimator, UserError, hub, xla
 from faceage_jax.inference import frozen
-from faceage_jax.models import registry
+from faceage_jax.models import precision, registry
 from faceage_jax.models.backbones.siglip import SiglipSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.interface import Compute
@@ -175,8 +176,12 @@ def test_mistakes(few, faceage, tmp_path, choices, message):
     assert (status, message in err) == (2, True)
 
 
-def test_mixed_products_round_their_inputs_and_nothing_else_in_both_passes():
-    x, kernel, pull = normal(0, 5, 300), normal(1, 300, 7), normal(2, 5, 7)
+PRODUCTS = pytest.mark.parametrize(("rows", "inputs", "outputs"), [(64, 300, 72), (300, 72, 64), (300, 64, 72)])
+
+
+@PRODUCTS
+def test_mixed_products_round_their_inputs_and_nothing_else_in_both_passes(rows, inputs, outputs):
+    x, kernel, pull = normal(0, rows, inputs), normal(1, inputs, outputs), normal(2, rows, outputs)
     exact_x, exact_kernel, exact_pull = (array.astype(jax.numpy.bfloat16).astype(float) for array in (x, kernel, pull))
     y, back = jax.vjp(bfloat16_product, x, kernel)
     for got, expected in zip(
@@ -184,6 +189,20 @@ def test_mixed_products_round_their_inputs_and_nothing_else_in_both_passes():
     ):
         assert got.dtype == np.float32
         np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@PRODUCTS
+@pytest.mark.skipif(not precision.served().bfloat16_products, reason="needs a CPU that multiplies bfloat16")
+def test_the_compiler_widens_no_factor_of_a_mixed_product(rows, inputs, outputs):
+    def both_passes(x, kernel, pull):
+        y, back = jax.vjp(bfloat16_product, x, kernel)
+        return y, back(pull)
+
+    arrays = normal(0, rows, inputs), normal(1, inputs, outputs), normal(2, rows, outputs)
+    program = jax.jit(both_passes, compiler_options=xla.compiler_options()).lower(*arrays).compile().as_text()
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", program))
+    factors = re.findall(r" dot\((%\S+), (%\S+)\)", program)
+    assert [types[factor] for pair in factors for factor in pair] == ["bf16"] * 6
 
 
 @pytest.mark.parametrize(("backbone", "size"), [("abc_swin", "tiny"), ("resnext", "base"), ("siglip", "base")])

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from faceage_jax.models.interface import FeatureMap, Keys, Link
 
-_LARGE_KERNEL = 1 << 16  # Below it, rounding the inputs is a large share of a product's time.
+_LARGE_KERNEL = 1 << 15  # Up to it, rounding the inputs is a large share of a product's time.
 _CHEAP_TO_TRANSPOSE = 1 << 21  # Values that a CPU's cache holds.
 
 Tree = TypeVar("Tree")
@@ -33,7 +33,7 @@ class Dense(nnx.Linear):
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:  # type: ignore[override]
         tokens = x.reshape(-1, x.shape[-1])
-        if self.bfloat16_product and self.kernel.size >= _LARGE_KERNEL:
+        if self.bfloat16_product and self.kernel.size > _LARGE_KERNEL:
             y = bfloat16_product(tokens, self.kernel[...]) + (0 if self.bias is None else self.bias[...][None])
         else:
             y = super().__call__(tokens)
@@ -73,8 +73,8 @@ def bfloat16_product(x: Matrix, kernel: Matrix) -> Matrix:
     return _forward(x, kernel)[0]
 
 
-def _product(left: Matrix, right: Matrix) -> Matrix:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+def _product(left: Matrix, right: Matrix, summed: str = "ik,kj") -> Matrix:
+    return jnp.einsum(f"{summed}->ij", left, right, preferred_element_type=jnp.float32)
 
 
 def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
@@ -83,8 +83,18 @@ def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
 
 
 def _backward(rounded: tuple[Matrix, Matrix], d_output: Matrix) -> tuple[Matrix, Matrix]:
+    """XLA widens any factor that comes straight from a transpose to float32, so none here does."""
     (x, kernel), d_output = rounded, d_output.astype(jnp.bfloat16)
-    return _product(d_output, kernel.T), _product(x.T, d_output)
+    if len(x) > x.shape[1] > d_output.shape[1]:  # Then this way transposes much less.
+        d_kernel = cpu_barrier(_product(_transposed_copy(d_output), x)).T
+    else:
+        d_kernel = _product(_transposed_copy(x), d_output)
+    return _product(d_output, kernel, "ik,jk"), d_kernel
+
+
+def _transposed_copy(matrix: Matrix) -> Matrix:
+    shape = matrix.shape[::-1]
+    return cpu_barrier(matrix.T.reshape(1, *shape)).reshape(shape)  # Reshapes keep the rows' sharding.
 
 
 bfloat16_product.defvjp(_forward, _backward)
