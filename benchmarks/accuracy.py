@@ -46,10 +46,10 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "trial-worn", [*trial, teacher, *WORN]
     for model, config in MODELS.items():
         student = folder / f"{model}-taught"
-        yield student.name, ["train", f"--config={config},dataset=utkface_holdout,also=utkface,epochs=1", teacher]
+        yield student.name, ["train", f"--config={config},dataset=utkface_holdout,also=utkface,epochs=4", teacher]
         for dataset in ("aaf", "fgnet"):
             yield f"{student.name}-{dataset}", ["evaluate", f"--model={student}", f"--dataset={dataset}"]
-        folds = f"--config={config},dataset=fgnet,protocol=kfold,epochs=2"
+        folds = f"--config={config},dataset=fgnet,protocol=kfold,epochs=6"
         yield f"{student.name}-folds", ["evaluate", folds, f"--config.init={student}"]
 
         yield f"{model}-fgnet_holdout", ["train", f"--config={config},dataset=fgnet_holdout,epochs=15,seed=0-2", *PLAIN]
