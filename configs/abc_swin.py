@@ -1,9 +1,9 @@
 """ABC-Swin: Shi et al., 2023, doi 10.3389/fnins.2023.1136934.
 
     python -m faceage_jax.main --config=configs/abc_swin.py
-    faceage train --config=abc_swin:dataset=utkface_holdout,also=utkface,teacher=MODEL,size=tiny,res=112,epochs=1
+    faceage train --config=abc_swin:dataset=utkface_holdout,also=utkface,teacher=MODEL,size=tiny,res=112,epochs=4
 
-Expect a test MAE of about 5.2 years from the first, on drawn faces in two minutes of a laptop, and 5.4 from the second,
+Expect a test MAE of about 5.2 years from the first, on drawn faces in two minutes of a laptop, and 4.7 from the second,
 on UTKFace. docs/benchmarks.md has the teacher, and more results.
 """
 

@@ -1,9 +1,9 @@
 """CA-XTree: Lu et al., 2022, doi 10.1155/2022/4155461.
 
     python -m faceage_jax.main --config=configs/ca_xtree.py
-    faceage train --config=ca_xtree:dataset=utkface_holdout,also=utkface,teacher=MODEL,res=112,epochs=1
+    faceage train --config=ca_xtree:dataset=utkface_holdout,also=utkface,teacher=MODEL,res=112,epochs=4
 
-The first learns drawn faces on a laptop. Expect a test MAE of about 5.5 years from the second, on UTKFace.
+The first learns drawn faces on a laptop. Expect a test MAE of about 4.7 years from the second, on UTKFace.
 docs/benchmarks.md has the teacher, and more results.
 """
 
