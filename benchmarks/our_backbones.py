@@ -20,6 +20,8 @@ from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
 from faceage_jax.models.backbones.resnext import ResNeXtSpec
 from faceage_jax.models.interface import BackboneSpec, Compute
 from faceage_jax.models.layers import grouped_conv
+from faceage_jax.models.layers.basic import Dense
+from faceage_jax.models.precision import compute_named
 
 MODELS: dict[str, AbcSwinSpec | ResNeXtSpec] = {
     "swin_t": AbcSwinSpec("tiny", branch=False),
@@ -43,7 +45,10 @@ def with_random_weights(spec: BackboneSpec, res: int, dtype: str) -> tuple[Any, 
             return noise * (3 * like.shape[-1] / like.size) ** 0.5
         return noise / 10 + (path[-2].key in ("scale", "var"))
 
-    graph, *shapes = nnx.split(nnx.eval_shape(lambda: spec.build(res, Compute(dtype), nnx.Rngs(0))), nnx.Param, ...)
+    compute = compute_named(dtype)
+    blank = nnx.eval_shape(lambda: spec.build(res, compute, nnx.Rngs(0)))
+    blank.set_attributes(Dense, bfloat16_product=compute.bfloat16_products)
+    graph, *shapes = nnx.split(blank, nnx.Param, ...)
     return graph, *jax.tree.map_with_path(draw, shapes)
 
 
@@ -60,7 +65,7 @@ def our_step(name: str, mode: str, res: int, batch: int, dtype: str, calls: int 
     """A training step is taken `calls` times before the wait, as the trainer too keeps an accelerator's queue full."""
     graph, params, state = with_random_weights(MODELS[name], res, dtype)
     params, state = jax.device_put((params, state), may_alias=False)
-    images = normal(0, batch, res, res, 3, dtype=dtype)
+    images = normal(0, batch, res, res, 3, dtype=compute_named(dtype).dtype)
     if mode == "inference":
         infer = jax.jit(
             lambda params, state, images: nnx.merge(graph, params, state)(images, None).pooled,

@@ -1,6 +1,6 @@
 """Times training and inference steps of the bare backbones beside timm's, on whatever device is here.
 
-    python benchmarks/steps.py [--json] [--models=swin_t,resnext50] [--res=224] [--batch=N] [--compile]
+    python benchmarks/steps.py [--json] [--models=swin_t,resnext50] [--res=224] [--batch=N] [--compile] [--mixed]
 
 Both sides run the same architecture, batch and precision: bfloat16 on a GPU, float32 on a CPU. A training
 step is forward, backward and AdamW. Only JAX, Flax, Optax and timm need to be installed.
@@ -40,19 +40,23 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8 if on_cpu else 64)
     parser.add_argument("--repeats", type=int, default=5 if on_cpu else 30)
     parser.add_argument("--compile", action="store_true", help="also time timm under torch.compile")
+    parser.add_argument("--mixed", action="store_true", help="on a CPU with bfloat16: ours in mixed, timm in autocast")
     args = parser.parse_args()
     models, modes = args.models.split(","), args.modes.split(",")
     if unknown := (set(models) - set(MODELS)) | (set(modes) - set(MODES)):
         parser.error(f"unknown: {', '.join(unknown)}. Models: {', '.join(MODELS)}. Modes: {', '.join(MODES)}.")
 
-    dtype = "float32" if on_cpu else "bfloat16"
+    dtype = "bfloat16" if not on_cpu else "mixed" if args.mixed else "float32"
     variants = VARIANTS if args.compile else VARIANTS[:-1]
     setting = f"JAX on {jax.devices()[0].device_kind}, timm on {device}; {dtype}, {args.res} px, batch {args.batch}"
     print(setting, file=sys.stderr)
     results = []
     for model in models:
         for mode in modes:
-            steps = {variant: peer_step(model, mode, args.res, args.batch, device, variant) for variant in variants}
+            steps = {
+                variant: peer_step(model, mode, args.res, args.batch, device, variant, mixed=args.mixed)
+                for variant in variants
+            }
             steps["ours"] = our_step(model, mode, args.res, args.batch, dtype)
             # A pool of CPU threads spins for a while after its work, and would slow the next side.
             seconds = seconds_in_turns(steps, args.repeats, pause=0.25 if on_cpu else 0)

@@ -14,7 +14,10 @@ MODELS = {
 VARIANTS = ("eager", "channels-last", "compiled")  # The last is channels-last too.
 
 
-def peer_step(name: str, mode: str, res: int, batch: int, device: str, variant: str, calls: int = 1) -> Step:
+def peer_step(
+    name: str, mode: str, res: int, batch: int, device: str, variant: str, calls: int = 1, mixed: bool = False
+) -> Step:
+    """Autocast is on for a GPU, and with `mixed` for a CPU too."""
     torch.backends.cudnn.benchmark = True
     sized: dict[str, Any] = {"img_size": res, "drop_path_rate": 0.0} if name.startswith("swin") else {}
     layout = torch.contiguous_format if variant == "eager" else torch.channels_last
@@ -23,10 +26,11 @@ def peer_step(name: str, mode: str, res: int, batch: int, device: str, variant: 
     images = torch.randn(batch, 3, res, res, device=device).contiguous(memory_format=layout)
     optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     forward = torch.compile(model) if variant == "compiled" else model
+    autocast = mixed or device == "cuda"
 
     def step() -> None:
         for _ in range(calls):
-            with torch.autocast(device, torch.bfloat16, device == "cuda"), torch.set_grad_enabled(model.training):
+            with torch.autocast(device, torch.bfloat16, autocast), torch.set_grad_enabled(model.training):
                 pooled = forward(images)
             if model.training:
                 pooled.float().square().mean().backward()
