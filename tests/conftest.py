@@ -16,11 +16,19 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    if not os.environ.get("FACEAGE_LONG_TESTS"):
+        for item in items:
+            if item.get_closest_marker("long"):
+                item.add_marker(pytest.mark.skip("a long test: set FACEAGE_LONG_TESTS=1"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def scratch_folders(tmp_path_factory):
     """Keeps the tests, and the processes they start, out of the user's data and cache folders."""
     base = tmp_path_factory.getbasetemp()
-    cache = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")  # Workers share it.
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    cache = os.environ.get("FACEAGE_TEST_CACHE") or str(shared_by_workers / "compiled")
     os.environ["FACEAGE_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))
     os.environ["FACEAGE_FEATURE_CACHE"] = str(tmp_path_factory.mktemp("features"))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
