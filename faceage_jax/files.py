@@ -1,8 +1,10 @@
 """Writing files so that a crash leaves the old content or the new, on a disk or in a bucket."""
 
 import contextlib
+import fnmatch
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +18,19 @@ from faceage_jax.errors import UserError
 
 def is_bucket(path: epath.Path) -> bool:
     return "://" in str(path)
+
+
+def children(folder: epath.Path, pattern: str = "*") -> list[epath.Path]:
+    """Lists the entries of a folder whose names match `pattern`, in sorted order. A missing folder has none.
+
+    Use this in place of epath's `glob`, which reads the folder's own path as a pattern too, and of its `iterdir`,
+    which hides names that end in a tilde.
+    """
+    try:
+        names = [path.name for path in buckets.path(folder).iterdir()] if is_bucket(folder) else os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [folder / name for name in sorted(names) if fnmatch.fnmatchcase(name, pattern)]
 
 
 def write_atomically(path: epath.Path, content: bytes | str) -> None:

@@ -13,6 +13,7 @@ _NOT_ON_WINDOWS = ("fcntl", "array_record", "grain", "tensorflow_datasets")
 _LOST_HOST = re.compile(
     r"[A-Z_]+: .*(Gloo|CoordinationService|GetKeyValue|NCCL.*(remote process|Connection (closed|reset)))", re.DOTALL
 )
+_OUT_OF_MEMORY = re.compile(r"([A-Z_]+: .*)?RESOURCE_EXHAUSTED: |[A-Z_]+: .*Out of memory", re.DOTALL)
 
 
 @contextlib.contextmanager
@@ -37,6 +38,12 @@ def library_call() -> Iterator[None]:
                 "WSL on Windows. `predict` and `export` work without it."
             ) from error
         except (RuntimeError, ValueError) as error:
+            if _OUT_OF_MEMORY.match(str(error)):
+                raise UserError(
+                    f"The device ran out of memory ({first_line(error)}). Check that no other program is using it. "
+                    "For training, run `faceage plan` with the same --config. It names settings that fit, such as "
+                    "--config.runtime.remat=true or a higher --config.runtime.accumulate."
+                ) from error
             if not _LOST_HOST.match(str(error)):
                 raise
             raise Unavailable(

@@ -15,13 +15,17 @@ import threading
 import time
 import types
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
+import jax
 import pytest
 from support import CA_XTREE, save_face, snapshot, write_photo_table
 
 from faceage_jax import hub
 from faceage_jax.commands import cache
+from faceage_jax.errors import UserError
+from faceage_jax.library_call import library_call
 
 LONG = bool(os.environ.get("FACEAGE_LONG_TESTS"))
 
@@ -236,3 +240,24 @@ def test_prediction_needs_none_of_what_windows_lacks(tmp_path):
     out, err = start("-c", code, json.dumps(commands)).communicate()
     assert out.splitlines()[-1] == "[0, 0, 2, 2]", err
     assert all("under WSL on Windows" in line for line in err.splitlines()[-2:])
+
+
+@pytest.mark.parametrize("kind", [ValueError, jax.errors.JaxRuntimeError])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 17179869184 bytes.",
+        "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory in memory space hbm.",
+        "INTERNAL: Error dispatching computation: Out of memory allocating 4000000000000 bytes.",
+    ],
+)
+def test_running_out_of_memory_is_one_message_in_any_command(faceage, monkeypatch, kind, text):
+    monkeypatch.setattr(cache, "run", mock.Mock(side_effect=kind(text)))
+    status, _, err = faceage("cache")
+    assert status == 2
+    assert err.startswith("faceage: The device ran out of memory") and "`faceage plan`" in err
+
+
+def test_an_array_that_xla_cannot_allocate_is_reported_as_out_of_memory():
+    with pytest.raises(UserError, match="ran out of memory"), library_call():
+        jax.numpy.zeros(2**50, "uint8").block_until_ready()

@@ -92,7 +92,7 @@ def estimate_again(plan: Plan, fold: int, workdir: epath.Path) -> None:
 
 def _finished(plan: Plan, workdir: epath.Path) -> dict[str, Any] | None:
     if not (path := workdir / results.METRICS).exists():
-        if (workdir / "model" / model_folder.RECORD).exists() and not any(workdir.glob("checkpoints/*")):
+        if (workdir / "model" / model_folder.RECORD).exists() and not files.children(workdir / "checkpoints"):
             raise UserError(
                 f"{workdir} holds a model, but neither metrics.json nor a checkpoint, so the run would begin anew and "
                 f"replace it. Score it with `faceage evaluate --model={workdir}`, or choose another --workdir."

@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from faceage_jax import files
 from faceage_jax.configs import common
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import workdir as workdirs
@@ -33,7 +34,8 @@ def folder_for(named: workdirs.Named, seed: int) -> epath.Path | None:
 
 
 def folders_in(workdir: epath.Path) -> list[epath.Path]:
-    return sorted(path.parent for path in workdir.glob("seed_*/config.json") if _FOLDER.fullmatch(path.parent.name))
+    folders = [path for path in files.children(workdir) if _FOLDER.fullmatch(path.name)]
+    return [path for path in folders if (path / "config.json").exists()]
 
 
 def home_of(workdir: epath.Path) -> epath.Path:

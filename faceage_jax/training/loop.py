@@ -55,15 +55,7 @@ def fit(job: Job, workdir: epath.Path, callback: Callback | None) -> Fitted:
     with contextlib.closing(Checkpoints(workdir / "checkpoints")) as checkpoints:
         loop = _Loop(job, workdir, checkpoints, callback)
         with contextlib.closing(loop.monitor):
-            try:
-                return loop.run()
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                raise UserError(
-                    f"A batch of {job.config.batch} does not fit in memory. Add --config.runtime.remat=true, "
-                    f"or --config.runtime.accumulate={2 * job.steps.accumulate}."
-                ) from error
+            return loop.run()
 
 
 def steps_ahead() -> int:
