@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -97,6 +98,18 @@ def test_shards_stay_while_anything_reads_them(prepare, tmp_path, reader):
         readers.pop()
     prepare(table)
     assert list(old.parent.glob("shards-*")) == [opened(tmp_path).shards]
+
+
+@pytest.mark.parametrize("odd", ["a[1]", "a?", "a*", "a**", "a[0:2]", "a@2", "a#1", "a%31", "a 1", "a{1}"])
+def test_no_name_is_read_as_a_pattern(tmp_path, odd):
+    table = write_photo_table(tmp_path, people=1)
+    places = [(folder, name) for folder in ("a1", f"{odd},", odd) for name in ("a1", odd)]
+    for folder, name in places:
+        library.prepare("csv", table, name=name, data_dir=tmp_path / folder, align="none")
+    for folder, name in places:
+        assert shards.FaceSource(dataset.open_dataset(name, epath.Path(tmp_path / folder)).shards)[2].any()
+    with pytest.raises(UserError, match=re.escape(f"(there: {', '.join(sorted(['a1', odd, 'demo']))})")):
+        dataset.open_dataset("typo", epath.Path(tmp_path / odd))
 
 
 def cut(content):

@@ -137,7 +137,7 @@ def folder_of(name: str, root: epath.Path) -> epath.Path:
 def open_dataset(name: str, root: epath.Path) -> Dataset:
     folder = folder_of(name, root)
     if not (folder / _MANIFEST).exists():
-        prepared = {path.parent.name for path in root.glob(f"*/{_MANIFEST}")} | {"demo"}
+        prepared = {path.name for path in _children(root) if (path / _MANIFEST).exists()} | {"demo"}
         raise UserError(
             f"No data set named {name!r} is prepared in {root} (there: {', '.join(sorted(prepared))}). "
             "Run `faceage prepare` first, or point --data_dir or FACEAGE_DATA_DIR at the right folder."
@@ -247,7 +247,7 @@ def publish(
     The caller holds the folder's lock. Until the last step the old data set, if any, stays whole.
     """
     path = folder / _MANIFEST
-    if path.exists() and not any(folder.glob("shards-*")) and b"format_version" not in path.read_bytes():
+    if path.exists() and not _shard_folders(folder) and b"format_version" not in path.read_bytes():
         raise UserError(f"{path} is not a file of faceage-jax. Remove it, or choose another --name or --data_dir.")
     shards = folder / f"shards-{os.urandom(8).hex()}"
     try:
@@ -278,8 +278,8 @@ def remove_unused_shards(folder: epath.Path, current: str) -> None:
     """The caller holds the folder's lock."""
     import fcntl
 
-    for old in folder.glob("shards-*"):
-        if old.name == current or not re.match(_SHARDS, old.name):
+    for old in _shard_folders(folder):
+        if old.name == current:
             continue
         if files.is_bucket(folder):
             log.info("A bucket can't tell whether a job still uses %s. Remove it once none does.", old)
@@ -291,6 +291,15 @@ def remove_unused_shards(folder: epath.Path, current: str) -> None:
             old.rmtree()
         except OSError:
             log.info("A run may still read %s, so it stays for now.", old)
+
+
+def _shard_folders(folder: epath.Path) -> list[epath.Path]:
+    return [path for path in _children(folder) if re.match(_SHARDS, path.name)]
+
+
+def _children(folder: epath.Path) -> list[epath.Path]:
+    """Not `glob`, which reads the folder's own name as a pattern too."""
+    return list(folder.iterdir()) if folder.is_dir() else []
 
 
 def _inherited(folder: epath.Path, fingerprint: str) -> str:

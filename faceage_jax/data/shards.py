@@ -5,6 +5,8 @@ import functools
 import io
 import itertools
 import math
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -49,9 +51,11 @@ class AlignedFaces(tfds.core.dataset_builder.ShardBasedBuilder, skip_registratio
 
 
 def write_shards(folder: epath.Path, jpegs: Iterable[bytes], at_most: int) -> None:
-    with _quiet_tfds():
+    with _quiet_tfds(), tempfile.TemporaryDirectory() as scratch:
+        # TFDS uses its folder's path as a glob pattern, so it gets a link with a plain name.
+        os.symlink(folder.resolve(), link := epath.Path(scratch) / "shards")
         # One more than can come, so that `jpegs` always runs to its end.
-        builder = AlignedFaces(folder, jpegs, at_most + 1)
+        builder = AlignedFaces(link, jpegs, at_most + 1)
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
 
