@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from unittest import mock
 
 import av
 import cv2
@@ -21,8 +22,10 @@ def write_video(path, frames, rotation=0, **options):
         stream = container.add_stream(
             "h264", rate=FPS, options={"crf": "12", "g": "5", "preset": "ultrafast"} | options
         )
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.set_display_rotation(rotation)
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        container.metadata["title"] = "A title"
+        if rotation:
+            stream.set_display_rotation(rotation)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
@@ -103,6 +106,20 @@ def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
             list(video.frames_of(source))
     with pytest.raises(UserError, match="missing file"):
         list(video.frames_of(tmp_path / "gone.mp4"))
+
+
+def test_a_title_that_is_not_utf8_is_no_obstacle_and_an_unknown_codec_is_named(tmp_path):
+    content = write_video(tmp_path / "a.mkv", [scene()]).read_bytes()
+    assert len(list(video.frames_of(content.replace(b"A title", b"Caf\xe9 \xff\xfe")))) == 1
+    with pytest.raises(UserError, match="codec"):
+        list(video.frames_of(content.replace(b"V_MPEG4/ISO/AVC", b"V_NOBODY/KNOWS_")))
+
+
+@pytest.mark.parametrize("mistake", [TypeError, ValueError, AttributeError])
+def test_a_programming_error_is_not_blamed_on_the_file(monkeypatch, mistake):
+    monkeypatch.setattr(av, "open", mock.Mock(side_effect=mistake))
+    with pytest.raises(mistake):
+        list(video.frames_of(b"video"))
 
 
 @pytest.mark.parametrize("bf", ["0", "3"])  # B-frames are built on later ones too.

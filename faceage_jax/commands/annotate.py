@@ -42,8 +42,9 @@ def _write_video(file: IO[bytes], path: str, tracks: Sequence[Track]) -> None:
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("h264", options={"preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = (side + side % 2 for side in first.pixels().shape[:2])
-        stream.codec_context.time_base = _TICK
+        encoder = stream.codec_context
+        encoder.height, encoder.width = (side + side % 2 for side in first.pixels().shape[:2])
+        encoder.time_base = _TICK
         for second, pixels in itertools.chain([first], frames):
             canvas = np.array(pixels())
             for track in tracks:

@@ -9,7 +9,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import av
 import numpy as np
@@ -23,6 +23,8 @@ Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
 
 # Playlists and the like are left out: they would have FFmpeg open other files, or the network.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg"}
+# Before version 19, PyAV refuses a video whose title is not UTF-8. Version 19 accepts it, and has no such argument.
+_ANY_TITLE: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _LOOKING_AHEAD = 4  # Frames. So many are usually built on one that is shown after them.
 _THREADS = 4  # Each one delays the news of a failed packet by a frame.
 
@@ -49,10 +51,12 @@ def _from_file(source: object) -> Iterator[Frame]:
         except (OSError, ValueError) as error:
             raise UnreadablePhoto(decode.why_unopened(error)) from error
         try:
-            container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
+            container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, **_ANY_TITLE))
             if not isinstance(stream := container.streams.best("video"), av.VideoStream):
                 raise UnreadablePhoto("holds no video")
-            stream.thread_type, stream.thread_count = "AUTO", _THREADS
+            if (decoder := stream.codec_context) is None:
+                raise UnreadablePhoto("uses a video codec that FFmpeg cannot decode; convert it to H.264")
+            decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
             start, second, count = 0.0, 0.0, 0
             for count, frame in enumerate(_sound_frames(container.demux(stream)), start=1):
                 second = (count - 1) / float(stream.guessed_rate or 30) if frame.time is None else frame.time
@@ -63,7 +67,7 @@ def _from_file(source: object) -> Iterator[Frame]:
                 if stream.duration
                 else (container.duration or 0) / av.time_base
             )
-        except (av.FFmpegError, OSError, ValueError, TypeError) as error:
+        except (av.FFmpegError, OSError) as error:
             cause = getattr(error, "strerror", None) or error
             raise UnreadablePhoto(f"not a video that FFmpeg can read, or a damaged one ({cause!s:.100})") from error
     if not count:
