@@ -10,6 +10,7 @@ from faceage_jax.data_prep import fgnet
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, model_input
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.detect import Detector
 from faceage_jax.faces.yunet import Detection
@@ -44,7 +45,7 @@ def test_a_window_on_a_stored_face_shows_what_the_zoomed_template_cuts_from_the_
 
 def test_which_face_has_the_label():
     def face(x, side):
-        return Detection((x, 0, side, side), np.full((5, 2), (x + side / 2, 50)), 1.0)
+        return Detection(Box.from_xywh(x, 0, side, side), np.full((5, 2), (x + side / 2, 50)), 1.0)
 
     central, neighbour, photo = face(80, 40), face(0, 50), np.zeros((100, 200, 3), np.uint8)
     assert choose.most_central([neighbour, central], photo) is central

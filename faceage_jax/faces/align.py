@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 from jaxtyping import Float
 
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 # Eyes, nose and mouth corners as (x, y); the picture's left comes first.
 Landmarks = Float[np.ndarray, "5 2"]
-Box = Float[np.ndarray, " 4"]  # Left, top, right and bottom, as shares of the side.
 
 SIDE = 256
 # Eyes 68 px apart: the centre crop then holds the face from hairline to chin.
@@ -52,10 +52,11 @@ class Alignment:
 
     @property
     def tight_box(self) -> Box:
-        """What a photo cropped to the face fills: from the forehead to just under the chin."""
+        """The face from the forehead to just under the chin, in fractions of the aligned picture's side."""
         (left, level), (right, _) = self.template[:2]
         middle = (left + right) / 2
-        return ((middle, level, middle, level) + (right - left) * np.array([-1.35, -0.9, 1.35, 1.8])) / self.side
+        edges = (middle, level, middle, level) + (right - left) * np.array([-1.35, -0.9, 1.35, 1.8])
+        return Box(*edges / self.side)
 
     def cut(self, photo: Rgb, landmarks: Landmarks | None) -> Rgb:
         """The face at `landmarks`, or without them the photo's central square."""

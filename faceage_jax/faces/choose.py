@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.detect import Detector
 from faceage_jax.faces.yunet import Detection
-
-Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 DOMINANCE = 2.0
 
@@ -20,7 +19,7 @@ def most_central(faces: list[Detection], photo: Rgb) -> Detection:
 
 
 def clearly_dominant(
-    faces: list[Detection], size: Callable[[Detection], float] = lambda face: face.area
+    faces: list[Detection], size: Callable[[Detection], float] = lambda face: face.box.area
 ) -> Detection | None:
     """The face with at least twice the size of any other, if there is one."""
     largest, *others = sorted(faces, key=size, reverse=True)
@@ -43,6 +42,4 @@ def faces_in_box(detector: Detector, photo: Rgb, box: Box) -> list[Detection]:
 
 def fit(face: Detection, box: Box) -> float:
     """Intersection over union."""
-    (x, y, width, height), (x1, y1, x2, y2) = face.box, box
-    shared = max(0, min(x + width, x2) - max(x, x1)) * max(0, min(y + height, y2) - max(y, y1))
-    return shared / (face.area + (x2 - x1) * (y2 - y1) - shared)
+    return face.box.iou(Box(*box))

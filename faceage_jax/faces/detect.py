@@ -51,13 +51,13 @@ class Detector:
         ]
         faces = [face for face in faces if not any(face.overlaps(other) and other.human for other in upright)]
         faces += [face for face in upright if face.human]
-        return sorted(faces, key=lambda face: -face.area)
+        return sorted(faces, key=lambda face: -face.box.area)
 
     def _quarter_turns(self, photo: Rgb, faces: list[Detection]) -> int:
         """Anticlockwise, to set the photo upright."""
         if people := [face for face in faces if face.human]:
             turns = [round(face.tilt / 90) % 4 if abs(face.tilt) > 60 else 0 for face in people]
-            return int(np.bincount(turns, [face.size for face in people]).argmax())
+            return int(np.bincount(turns, [face.box.size for face in people]).argmax())
         best = {
             quarters: max(
                 (face.score for face in self._yunet.search(cv2.rotate(photo, turn), PASS_SIDES[:3], True)), default=0
@@ -73,4 +73,4 @@ class Detector:
             face = looked_at_again(self._yunet, photo, first)
             if (face.human or first.score >= LIKELY) and not any(face.overlaps(known) for known in faces):
                 faces.append(face)
-        return sorted(faces, key=lambda face: -face.area)
+        return sorted(faces, key=lambda face: -face.box.area)

@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from faceage_jax.faces.align import resize
 from faceage_jax.faces.decode import Rgb
+from faceage_jax.faces.yunet import Detection
 
 NOT_HUMAN = "not clearly a human face"
 SMALLEST = 26  # Pixels: the side of a square as large as the face's box.
@@ -37,12 +38,12 @@ def thumbnail(face: Rgb) -> Float[np.ndarray, " 192"]:
     return resize(face, 8).ravel().astype(np.float32)
 
 
-def why_unfit(quality: Quality, size: float, human: bool) -> str | None:
-    """The reason for which a face gets no age."""
+def skip_reason(photo: Rgb, face: Detection, quality: Quality) -> str | None:
+    """The reason why `predict` gives this face no age, or None if it gives one."""
     reasons = {
-        "too small": size < SMALLEST,
+        "too small": face.box.size < SMALLEST,
         "too dark": quality.light < _LEAST_LIGHT,
         "too blurred": quality.detail < _LEAST_DETAIL,
-        NOT_HUMAN: not human,
+        NOT_HUMAN: not face.human,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -40,8 +40,8 @@ def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
 class _Surroundings:
     def __init__(self, yunet: YuNet, photo: Rgb, face: Detection) -> None:
         self._yunet, self._face = yunet, face
-        (left, top), (right, bottom) = (face.centre + np.array([[-1.5], [1.5]]) * face.size).clip(0).astype(int)
-        patch, shrink = photo[top : bottom + 1, left : right + 1], min(1, _SIZES[-1] / face.size)
+        (left, top), (right, bottom) = (face.box.centre + np.array([[-1.5], [1.5]]) * face.box.size).clip(0).astype(int)
+        patch, shrink = photo[top : bottom + 1, left : right + 1], min(1, _SIZES[-1] / face.box.size)
         height, width = (max(1, round(side * shrink)) for side in patch.shape[:2])
         self._patch = rescale(patch, width, height) if patch.size else np.zeros((1, 1, 3), np.uint8)
         self._from_photo = np.array([[shrink, 0, -left * shrink], [0, shrink, -top * shrink], [0, 0, 1]])
@@ -63,14 +63,14 @@ class _Surroundings:
         picture, warp = self._picture(face, found_at, _SIZES[0], masked=False)
         shown = face.moved(warp)
         return found_at + symmetry.tilt_of(
-            picture, shown.landmarks.mean(0), shown.size, np.clip(2 * shown.tilt, -35, 35)
+            picture, shown.landmarks.mean(0), shown.box.size, np.clip(2 * shown.tilt, -35, 35)
         )
 
     def is_human(self, face: Detection) -> bool:
         """With its lower half covered, a masked person keeps its score, where an animal loses its muzzle."""
         if face.score >= _HUMAN + 0.01:
             return True
-        plain = self.mean_score(face, 0) + _LOST_BY_ENLARGING * (face.size < _SIZES[0] / 2)
+        plain = self.mean_score(face, 0) + _LOST_BY_ENLARGING * (face.box.size < _SIZES[0] / 2)
         return max(plain, (plain + face.score) / 2) >= _HUMAN or self.mean_score(face, 0, True) >= _HUMAN_UNDER_A_MASK
 
     def mean_score(self, face: Detection, degrees: float, masked: bool = False) -> float:
@@ -86,8 +86,8 @@ class _Surroundings:
     def _picture(self, face: Detection, degrees: float, size: int, masked: bool) -> tuple[Rgb, np.ndarray]:
         """And the warp from the photo to it."""
         near = face.moved(self._from_photo[:2])
-        warp = cv2.getRotationMatrix2D(near.centre.tolist(), degrees, size / near.size)
-        warp[:, 2] += _SIDE / 2 - near.centre
+        warp = cv2.getRotationMatrix2D(near.box.centre.tolist(), degrees, size / near.box.size)
+        warp[:, 2] += _SIDE / 2 - near.box.centre
         picture = cv2.warpAffine(self._patch, warp, (_SIDE, _SIDE))
         if masked:
             eyes, middle = near.moved(warp).landmarks[:2, 1].mean(), _SIDE / 2
@@ -98,5 +98,9 @@ class _Surroundings:
     def _middle(self, picture: Rgb) -> Detection | None:
         """Not a neighbour, nor a small part of the face."""
         found = self._yunet.in_picture(picture)
-        own = [face for face in found if np.abs(face.centre - _SIDE / 2).max() < _SIDE / 5 and face.size > _SIDE / 4]
+        own = [
+            face
+            for face in found
+            if np.abs(face.box.centre - _SIDE / 2).max() < _SIDE / 5 and face.box.size > _SIDE / 4
+        ]
         return max(own, key=lambda face: face.score, default=None)

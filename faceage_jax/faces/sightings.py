@@ -2,17 +2,39 @@
 
 import dataclasses
 import os
+from typing import NamedTuple
 
 import numpy as np
 
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, Landmarks, model_input
+from faceage_jax.faces.box import Box as Edges
 from faceage_jax.faces.decode import Decoded, Photo, Rgb, UnreadablePhoto, decoded
 from faceage_jax.faces.detect import Detector
-from faceage_jax.faces.quality import Quality, thumbnail, why_unfit
+from faceage_jax.faces.quality import Quality, skip_reason, thumbnail
 from faceage_jax.faces.yunet import Detection
 
-Box = tuple[int, int, int, int]  # x, y, width, height, in the upright photo's pixels.
+
+class Box(NamedTuple):
+    """Unpacks as x, y, width and height, until its callers use the attributes of `box.Box`."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    @property
+    def xywh(self) -> tuple[int, int, int, int]:
+        return self.x, self.y, self.width, self.height
+
+    @property
+    def size(self) -> float:
+        return Edges.from_xywh(*self).size
+
+    @property
+    def centre(self) -> np.ndarray:
+        return Edges.from_xywh(*self).centre
+
 
 _WIDE_ENOUGH = 80  # Pixels.
 _TEMPLATE_IN_A_BOX = (np.array(TEMPLATE) - (127.5, 135)) / 170  # From the box's centre, in units of its size.
@@ -60,15 +82,15 @@ class Sighter:
         if self._detector and (faces := self._detector.main_faces(photo.pixels)):
             return self._detected(photo, choose.most_central(faces, photo.pixels))
         height, width = photo.pixels.shape[:2]
-        return self._undetected(_clipped((0, 0, width, height), photo), photo.pixels, None)
+        return self._undetected(_clipped(Edges(0, 0, width, height), photo), photo.pixels, None)
 
     def in_box(self, photo: Decoded, box: Box) -> Sighting:
         """In a photo that is not reduced."""
-        x, y, width, height = box
+        x, y, width, height = box = Box(*box)
         inside = photo.pixels[max(0, y) : max(0, y + height), max(0, x) : max(0, x + width)]
         if not inside.size or max(width, height) > 4 * max(photo.pixels.shape):
             shape = "x".join(map(str, photo.pixels.shape[1::-1]))
-            raise UnreadablePhoto(f"the box {box} does not fit its {shape} pixels; a box is x, y, width, height")
+            raise UnreadablePhoto(f"the box {box.xywh} does not fit its {shape} pixels; a box is x, y, width, height")
         if self._detector is None:
             return self._undetected(box, inside, None)
         corners = x, y, x + width, y + height
@@ -79,8 +101,8 @@ class Sighter:
         return self._undetected(box, photo.pixels, guess)
 
     def _detected(self, photo: Decoded, face: Detection) -> Sighting:
-        crop, quality, small = self._cut(photo.pixels, face.landmarks, face.size)
-        unfit, landmarks = why_unfit(quality, face.size, face.human), face.landmarks * photo.reduction
+        crop, quality, small = self._cut(photo.pixels, face.landmarks, face.box.size)
+        unfit, landmarks = skip_reason(photo.pixels, face, quality), face.landmarks * photo.reduction
         return Sighting(_clipped(face.box, photo), crop, quality, small, unfit, face.human, face.score, landmarks)
 
     def _undetected(self, box: Box, pixels: Rgb, landmarks: Landmarks | None) -> Sighting:
@@ -92,7 +114,7 @@ class Sighter:
         return model_input(face, self._res), Quality.of(as_stored, size), thumbnail(as_stored)
 
 
-def _clipped(box: tuple[float, float, float, float], photo: Decoded) -> Box:
-    corners = np.array([box[:2], np.add(box[:2], box[2:])]).clip(0, photo.pixels.shape[1::-1])
+def _clipped(box: Edges, photo: Decoded) -> Box:
+    corners = np.reshape(box, (2, 2)).clip(0, photo.pixels.shape[1::-1])
     (left, top), (right, bottom) = (corners * photo.reduction).round().astype(int).tolist()
-    return left, top, right - left, bottom - top
+    return Box(left, top, right - left, bottom - top)

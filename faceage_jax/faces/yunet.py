@@ -14,6 +14,7 @@ from jaxtyping import Float
 from faceage_jax import hub
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import TEMPLATE, Landmarks, similarity
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 HUB_REPO = "opencv/face_detection_yunet"
@@ -32,23 +33,11 @@ _TILE, _TILE_OVERLAP = 1600, 192  # Tiles bound the memory; the overlap exceeds 
 
 @dataclasses.dataclass(frozen=True)
 class Detection:
-    box: tuple[float, float, float, float]  # x, y, width, height
+    box: Box
     landmarks: Landmarks
     score: float
     rough: bool = False  # It was too small in its pass for good landmarks.
     human: bool = True  # False where a second look did not bear that out.
-
-    @property
-    def area(self) -> float:
-        return self.box[2] * self.box[3]
-
-    @property
-    def size(self) -> float:
-        return self.area**0.5
-
-    @property
-    def centre(self) -> Float[np.ndarray, " 2"]:
-        return np.array(self.box[:2]) + np.array(self.box[2:]) / 2
 
     @property
     def tilt(self) -> float:
@@ -59,16 +48,12 @@ class Detection:
     def moved(self, warp: Float[np.ndarray, "2 3"]) -> "Detection":
         """Under a turn, scale and shift. The box stays level, and lies on its side if the face then does."""
         along, across = np.abs(warp[:, 0])
-        sides = np.hypot(along, across) * np.array(self.box[2:])[:: 1 if along >= across else -1]
-        x, y, width, height = np.concatenate([warp @ (*self.centre, 1) - sides / 2, sides]).tolist()
-        return dataclasses.replace(
-            self, box=(x, y, width, height), landmarks=self.landmarks @ warp[:, :2].T + warp[:, 2]
-        )
+        sides = np.hypot(along, across) * np.array([self.box.width, self.box.height])[:: 1 if along >= across else -1]
+        box = Box.from_xywh(*(warp @ (*self.box.centre, 1) - sides / 2), *sides)
+        return dataclasses.replace(self, box=box, landmarks=self.landmarks @ warp[:, :2].T + warp[:, 2])
 
     def overlaps(self, other: "Detection") -> bool:
-        (x, y, w, h), (ox, oy, ow, oh) = self.box, other.box
-        shared = max(0, min(x + w, ox + ow) - max(x, ox)) * max(0, min(y + h, oy + oh) - max(y, oy))
-        return shared > 0.5 * min(self.area, other.area)
+        return self.box.shared_area(other.box) > 0.5 * min(self.box.area, other.box.area)
 
 
 class YuNet:
@@ -97,7 +82,7 @@ class YuNet:
                 if not any(face.overlaps(known) for known in rivals):
                     unsettled = [known for known in unsettled if not face.overlaps(known)]
                     (unsettled if face.rough or face.score < LIKELY else settled).append(face)
-            close_up = side == PASS_SIDES[-2] and any(face.size > _CLOSE_UP * long_side for face in settled)
+            close_up = side == PASS_SIDES[-2] and any(face.box.size > _CLOSE_UP * long_side for face in settled)
             if side >= max(long_side, PASS_SIDES[1]) or close_up or (stop_early and settled):
                 break
         return settled + unsettled
@@ -106,7 +91,9 @@ class YuNet:
         """For small pictures of one size. They have a network of their own, as changing the size is costly."""
         _, rows = self._sized("pictures", picture).detect(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
         return (
-            [] if rows is None else [Detection(tuple(row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
+            []
+            if rows is None
+            else [Detection(Box.from_xywh(*row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
         )
 
     def _one_pass(self, photo: Rgb, scale: float) -> Iterator[Detection]:
@@ -121,11 +108,9 @@ class YuNet:
                 cut_after = (corner + size > _TILE - 2) & (np.array([left, top]) + _TILE < (width, height))
                 if cut_before.any() or cut_after.any():  # The neighbouring tile has all of this face.
                     continue
-                x, y = (corner + np.array([left, top])) * to_photo
-                w, h = size * to_photo
+                box = Box.from_xywh(*(corner + np.array([left, top])) * to_photo, *size * to_photo)
                 landmarks = (row[4:14].reshape(5, 2) + np.array([left, top])) * to_photo
-                box, rough = (float(x), float(y), float(w), float(h)), bool(size.prod() < _SHARP_SIDE**2)
-                yield Detection(box, landmarks, float(row[14]), rough)
+                yield Detection(box, landmarks, float(row[14]), rough=bool(size.prod() < _SHARP_SIDE**2))
 
     def _run(self, tile: Rgb) -> np.ndarray:
         """YuNet's rows (box, five points, score) in the tile's pixels."""
