@@ -1,7 +1,9 @@
-"""What is read off a distribution over ages, for every head. It takes JAX's arrays, traced or not, and NumPy's."""
+"""Estimates, and what is computed from a distribution over ages. The functions take NumPy's arrays or JAX's."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from faceage_jax.ages import AgeScale, group_ranges
@@ -10,18 +12,34 @@ Years = Float[Any, " faces"]
 Probabilities = Float[Any, "faces bins"]
 
 COVERAGE = 0.9
-_MIN_REACH = 0.5  # Years.
+_MIN_HALF_WIDTH = 0.5  # Years.
 
 
 class Estimate(NamedTuple):
-    """In the units of the model's scale: years, or the index of an age group."""
+    """A model's answer for some faces, in the units of its scale: years, or the index of an age group."""
 
     age: Years
     probabilities: Probabilities
 
 
+class Examined(NamedTuple):
+    """An estimate, with the features that the backbone gave to the head."""
+
+    estimate: Estimate
+    embedding: Float[Any, "faces width"]
+
+    @staticmethod
+    def joined(parts: Iterable["Examined"]) -> "Examined":
+        columns = zip(*((*part.estimate, part.embedding) for part in parts), strict=True)
+        age, probabilities, embedding = map(np.concatenate, columns)
+        return Examined(Estimate(age, probabilities), embedding)
+
+    def at(self, faces: Any) -> "Examined":
+        return Examined(Estimate(*(array[faces] for array in self.estimate)), self.embedding[faces])
+
+
 class Spread(NamedTuple):
-    """An estimate, and how far it is from the 5% and 95% quantiles. Intervals need no more than this."""
+    """An estimate, and its distances to the 5% and 95% quantiles. Intervals are computed from these alone."""
 
     age: Years
     below: Years
@@ -62,7 +80,7 @@ def rescaled(probabilities: Probabilities, source: AgeScale, target: AgeScale) -
 def spread(estimate: Estimate, scale: AgeScale) -> Spread:
     age, tail = estimate.age, (1 - COVERAGE) / 2
     low, high = (quantile(estimate.probabilities, level, scale) for level in (tail, 1 - tail))
-    return Spread(age, (age - low).clip(_MIN_REACH), (high - age).clip(_MIN_REACH))
+    return Spread(age, (age - low).clip(_MIN_HALF_WIDTH), (high - age).clip(_MIN_HALF_WIDTH))
 
 
 def bins_inside(ranges: Float[Any, "ranges 2"], scale: AgeScale) -> Bool[Any, "ranges bins"]:

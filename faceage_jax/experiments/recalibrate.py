@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from faceage_jax import distribution, wording
+from faceage_jax import distribution, files, wording
 from faceage_jax.data import demo, likenesses, protocols
 from faceage_jax.data.protocols import Split
 from faceage_jax.errors import UserError
@@ -24,7 +24,7 @@ def calibrate(
     named: str | os.PathLike[str], name: str, root: epath.Path, out: epath.Path, unrelated_ids: bool
 ) -> tuple[epath.Path, dict[str, Any]]:
     """A given test part is left alone, for `evaluate` to score."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or files.children(out)):
         raise UserError(f"{out} exists already. Name a new folder with --out.")
     model, dataset = model_folder.load(named), demo.open_or_draw(name, root)
     if (scale := model.architecture.scale).groups:

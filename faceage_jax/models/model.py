@@ -2,10 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,7 +11,7 @@ from jaxtyping import Array, Float, UInt8
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
-from faceage_jax.distribution import Estimate
+from faceage_jax.distribution import Estimate, Examined
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
 from faceage_jax.models.code_digest import code_digest
@@ -35,18 +33,6 @@ Images = UInt8[Array, "batch res res 3"]
 Frozen = Float[Array, "batch ..."]  # What the frozen part of the backbone makes of images.
 
 log = logging.getLogger(__name__)
-
-
-class Examined(NamedTuple):
-    estimate: Estimate
-    embedding: Float[Any, "faces width"]  # What the backbone gave the head.
-
-    @staticmethod
-    def joined(parts: Iterable["Examined"]) -> "Examined":
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-
-    def at(self, faces: Any) -> "Examined":
-        return jax.tree.map(lambda array: array[faces], self)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.optimize
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.distribution import COVERAGE, Estimate, Spread, Years
 from faceage_jax.scoring import age_checks
+from faceage_jax.scoring.age_limits import AgeLimited
 from faceage_jax.scoring.uncertainty import People, effective_count
 
 MIN_PEOPLE = 10  # A 90% conformal interval is undefined on fewer than nine independent errors.
@@ -28,7 +29,7 @@ class Evidence(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Calibration:
+class Calibration(AgeLimited):
     """The defaults leave the head's own distribution as it is."""
 
     calibrated: bool = False
@@ -39,6 +40,11 @@ class Calibration:
     offset: float = 0.0
     minors: int = 0  # Validation photos behind `challenge_ages`.
     challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        elsewhere = cls.from_json(stored["elsewhere"]) if stored.get("elsewhere") else None
+        return cls(**stored | {"ages": tuple(map(tuple, stored.get("ages", ()))), "elsewhere": elsewhere})
 
     @classmethod
     def fit(cls, evidence: Evidence, scale: AgeScale) -> Self:
@@ -64,9 +70,17 @@ class Calibration:
             plain, calibrated=True, stretch=_stretch(spread, ages, people), slope=slope, offset=offset
         )
 
+    @property
+    def calibrated_at_all_ages(self) -> bool:
+        return self.calibrated and (not self.elsewhere or self.elsewhere.calibrated_at_all_ages)
+
+    def is_calibrated(self, ages: Years) -> Bool[np.ndarray, " faces"]:
+        return self.for_each(ages, lambda layer: np.full(len(ages), layer.calibrated))
+
     def interval(self, estimate: Estimate, scale: AgeScale) -> tuple[Years, Years]:
         age, below, above = distribution.spread(estimate, scale)
-        low, high = age - self.stretch * below, age + self.stretch * above
+        low = age - self.for_each(age, lambda layer: layer.stretch * below)
+        high = age + self.for_each(age, lambda layer: layer.stretch * above)
         return low.clip(scale.first, scale.last), high.clip(scale.first, scale.last)
 
     def at_least(self, age: int, estimate: Estimate, scale: AgeScale) -> Years:
@@ -75,14 +89,16 @@ class Calibration:
         return self.at_least_each(estimate, scale)[:, age - scale.first]
 
     def at_least_each(self, estimate: Estimate, scale: AgeScale) -> Float[Any, "faces bins"]:
-        """P(age >= t) for every t of the scale."""
+        """Returns P(age >= t) for every t of the scale."""
         xp = estimate.age.__array_namespace__()
-        if self.calibrated:
+
+        def chances(layer: Self) -> Float[Any, "faces bins-1"]:
+            if not layer.calibrated:
+                return xp.flip(xp.flip(estimate.probabilities[:, 1:], 1).cumsum(1), 1).clip(0, 1)
             margins = _margins(distribution.spread(estimate, scale), scale)
-            chances = xp.exp(-xp.logaddexp(0, -self.slope * margins - self.offset))
-        else:
-            chances = xp.flip(xp.flip(estimate.probabilities[:, 1:], 1).cumsum(1), 1).clip(0, 1)
-        return xp.concatenate([xp.ones_like(estimate.age)[:, None], chances], axis=1)
+            return xp.exp(-xp.logaddexp(0, -layer.slope * margins - layer.offset))
+
+        return xp.concatenate([xp.ones_like(estimate.age)[:, None], self.for_each(estimate.age, chances)], axis=1)
 
 
 def _stretch(spread: Spread, ages: Years, people: People) -> float:

@@ -1,13 +1,14 @@
 """Whether a face is like those that a model's intervals were calibrated on. Only averages of them are kept."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse.linalg
 from jaxtyping import Bool, Float, Int
 
 from faceage_jax.faces.quality import Quality
+from faceage_jax.scoring.age_limits import AgeLimited
 from faceage_jax.scoring.uncertainty import People
 
 Points = Float[np.ndarray, "faces width"]
@@ -59,7 +60,7 @@ class Looks(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Familiarity:
+class Familiarity(AgeLimited):
     """The defaults, for a model that has no such record, are those of ordinary portraits."""
 
     usual: Quality = Quality(0.43, 235)  # noqa: RUF009
@@ -73,6 +74,29 @@ class Familiarity:
             return cls()
         usual, poor = (Quality(*np.quantile(qualities, at, 0, method="lower").tolist()) for at in (0.5, _POOR_SHARE))
         return cls(usual, poor, tuple(Cloud.around(points, numbers % _PARTS) for points in looks))
+
+    @classmethod
+    def from_stored(cls, record: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str = "") -> Self:
+        kinds = [prefix + kind for kind in Looks._fields if f"{prefix}{kind}.mean" in arrays]
+        clouds = tuple(Cloud(*(arrays[f"{kind}.{name}"] for name in Cloud._fields)) for kind in kinds)
+        own = cls(Quality(**record["usual"]), Quality(**record["poor"]), clouds)
+        if "elsewhere" not in record:
+            return own
+        elsewhere = cls.from_stored(record["elsewhere"], arrays, f"{prefix}elsewhere.")
+        return dataclasses.replace(own, ages=tuple(map(tuple, record["ages"])), elsewhere=elsewhere)
+
+    def to_stored(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns the part for model.json, and the arrays."""
+        record: dict[str, Any] = {"usual": self.usual._asdict(), "poor": self.poor._asdict()}
+        arrays = {
+            f"{prefix}{kind}.{name}": array.astype(np.float32)
+            for kind, cloud in zip(Looks._fields, self.clouds, strict=False)
+            for name, array in cloud._asdict().items()
+        }
+        if not self.elsewhere:
+            return record, arrays
+        elsewhere, more = self.elsewhere.to_stored(f"{prefix}elsewhere.")
+        return record | {"ages": self.ages, "elsewhere": elsewhere}, arrays | more
 
     def unlike(self, looks: Looks) -> Bool[np.ndarray, " faces"]:
         beyond = [cloud.distances(points) > cloud.reach for cloud, points in zip(self.clouds, looks, strict=False)]

@@ -1,0 +1,121 @@
+"""Everything about a stored model except its network. It imports no JAX, so it serves any backend."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from faceage_jax import buckets, files, hub
+from faceage_jax.ages import AgeScale
+from faceage_jax.data.seen import Seen
+from faceage_jax.errors import UserError
+from faceage_jax.faces.align import Alignment
+from faceage_jax.library_call import library_call
+from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.correction import Correction
+from faceage_jax.scoring.familiarity import Familiarity
+from faceage_jax.stored import model_migrations
+
+FORMAT_VERSION = 3
+RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
+FAMILIAR = "familiar.safetensors"
+SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelInfo:
+    """A model's metadata: what its network takes, and how the network's output becomes an answer."""
+
+    alignment: Alignment
+    calibration: Calibration
+    groups: tuple[str, ...] = ()  # The age groups of its training data, if that had any.
+    familiarity: Familiarity = dataclasses.field(default_factory=Familiarity)
+    correction: Correction = dataclasses.field(default_factory=Correction)  # For every estimate of the network.
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)  # The content of model.json, once it is stored.
+    locate: Callable[[str], epath.Path] = epath.Path  # Gives the path of one of the model's files.
+
+    @property
+    def res(self) -> int:
+        return self.record["architecture"]["res"]
+
+    @property
+    def scale(self) -> AgeScale:
+        return AgeScale.from_json(self.record["architecture"]["scale"])
+
+    @property
+    def digest(self) -> str:
+        """A hash of the weights, and of what `faceage calibrate` changed."""
+        own, base, calibrated = self.record["weights_sha256"][:16], self.record["base"], None
+        if "calibrated_on" in self.record["run"]:
+            calibrated = [self.record["architecture"].get("shift", 0.0), self.calibration.stretch]
+            calibrated += [self.record["correction"]] if self.calibration.elsewhere else []
+        return files.fingerprint([own, base, calibrated]) if base or calibrated else own
+
+    @property
+    def terms(self) -> list[str]:
+        """The licence terms that pass to every model that is fine-tuned or distilled from this one."""
+        return list(self.record["run"].get("terms", ()))
+
+    def label(self, named: str) -> str:
+        """Returns a name for results and model cards, which must not contain a path."""
+        return named if named in SHIPPED else f"a model trained on {self.record['run']['dataset']}"
+
+    def seen(self) -> Seen:
+        path = self.locate(SEEN)
+        if not path.exists():
+            raise UserError(
+                f"{path} is missing, so the model's training photos cannot be kept out of a score. "
+                "Ask the person who trained the model for this file."
+            )
+        with files.parsing(path):
+            return Seen.from_json(model_migrations.seen_record(files.read_json(path), self.record["format_version"]))
+
+
+@library_call()
+def load(model: str | os.PathLike[str]) -> ModelInfo:
+    """Reads the metadata of `builtin`, `zero-shot`, a workdir, a model folder or a Hugging Face repo."""
+    locate = _locator(os.path.expanduser(SHIPPED.get(model, model) if isinstance(model, str) else model))
+    stored = files.read_json(path := locate(RECORD))
+    files.check_format(stored, FORMAT_VERSION, path)
+    with files.parsing(path):
+        record = model_migrations.model_record(stored)
+        familiar = record["familiar"] or {}
+        arrays = checked_arrays(locate(FAMILIAR), familiar["sha256"]) if "sha256" in familiar else {}
+        return ModelInfo(
+            Alignment.from_json(record["alignment"]),
+            Calibration.from_json(record["calibration"]),
+            AgeScale.from_json(record["architecture"]["scale"]).groups or tuple(record["groups"]),
+            Familiarity.from_stored(familiar, arrays) if familiar else Familiarity(),
+            Correction(**{name: tuple(map(float, values)) for name, values in record["correction"].items()}),
+            record,
+            locate,
+        )
+
+
+def checked_arrays(path: epath.Path, sha256: str) -> dict[str, np.ndarray]:
+    content = path.read_bytes() if path.exists() else b""
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise UserError(f"{path} is missing, damaged or another model's. Copy the whole model folder again.")
+    return safetensors.numpy.load(content)
+
+
+def _locator(model: str) -> Callable[[str], epath.Path]:
+    path = buckets.path(model)
+    for folder in (path / "model", path, *([path.parent] if path.name in (RECORD, WEIGHTS) else [])):
+        if (folder / RECORD).exists():
+            return folder.joinpath
+    # `runs/typo` has the form of a repo id. If `runs` exists, it is taken as a path and no request is sent.
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not path.parent.exists():
+        remedy = "It is not a local folder either. Name a workdir, its model folder, or a repo that holds one."
+        return lambda name: epath.Path(hub.download(model, name, remedy=remedy))
+    if folds := files.children(path, "fold_*"):
+        raise UserError(f"{model} holds a model for each fold. Name one, such as {folds[0]}.")
+    state = "holds no finished model" if path.exists() else "does not exist"
+    raise UserError(f"{model} {state}. Name a finished run's workdir, its model folder, or a Hugging Face repo.")
