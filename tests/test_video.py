@@ -1,3 +1,4 @@
+import contextlib
 import json
 import tracemalloc
 from unittest import mock
@@ -9,6 +10,9 @@ import pytest
 from support import ABC_SWIN
 
 from faceage_jax import AgeEstimator, UserError
+from faceage_jax.commands import annotate
+from faceage_jax.commands.formats import Outcome
+from faceage_jax.commands.pictures import PictureFolder
 from faceage_jax.faces import following, video
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.quality import Quality
@@ -17,18 +21,21 @@ from faceage_jax.faces.sightings import Sighting
 FPS = 10
 
 
-def write_video(path, frames, rotation=0, **options):
+def write_video(path, frames, display=None, ticks=None, durations=(), **options):
+    """`ticks` are the frames' timestamps, and `display` is a rotation and whether to mirror."""
     with av.open(path, "w") as container:
-        stream = container.add_stream(
-            "h264", rate=FPS, options={"crf": "12", "g": "5", "preset": "ultrafast"} | options
-        )
-        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         container.metadata["title"] = "A title"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
-        container.mux(stream.encode())
+        stream = container.add_stream("h264", FPS, {"crf": "12", "g": "5", "preset": "ultrafast"} | options)
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        if display:
+            stream.set_display_rotation(*display)
+        pictures = [av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24") for frame in frames]
+        for picture, tick in zip(pictures, ticks or range(len(frames)), strict=True):
+            picture.pts = tick
+        packets = [packet for picture in [*pictures, None] for packet in stream.encode(picture)]
+        for packet, duration in zip(packets, durations, strict=False):
+            packet.duration = duration
+        container.mux(packets)
     return path
 
 
@@ -86,15 +93,96 @@ def test_a_cut_to_someone_else_starts_a_new_track(estimator, people):
         estimator.predict_video([scene()])
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_a_phones_rotation_tag_is_followed(tmp_path, degrees):
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_phones_rotation_and_mirror_tags_are_followed(tmp_path, degrees, mirrored):
     upright = np.zeros((64, 32, 3), np.uint8)
     upright[:16, :16] = 255
-    # The tag is the anticlockwise turn that a player applies.
-    path = write_video(tmp_path / "phone.mov", [np.rot90(upright, -degrees // 90).copy()], degrees)
+    # A player turns the stored frame anticlockwise, and then mirrors it.
+    stored = np.rot90(upright[:, ::-1] if mirrored else upright, -degrees // 90)
+    path = write_video(tmp_path / "phone.mov", [stored], (degrees, mirrored))
     (frame,) = video.frames_of(path.read_bytes())
     assert np.abs(frame.pixels().astype(int) - upright).mean() < 3
-    assert np.abs(cv2.VideoCapture(str(path)).read()[1].astype(int) - upright).mean() < 3
+    if not mirrored:  # OpenCV knows only rotations.
+        assert np.abs(cv2.VideoCapture(str(path)).read()[1].astype(int) - upright).mean() < 3
+
+
+class GreyFaces:
+    """Finds one face in each frame. Frames of different greys show different people."""
+
+    def every_face(self, photo, at_a_glance):
+        crop = np.random.default_rng(round(photo.pixels.mean() / 50)).integers(0, 256, (14, 14, 3), np.uint8)
+        return [Sighting((0, 0, 99, 99), crop, Quality(1, 200), None)]
+
+
+def greys(*levels):
+    return [np.full((64, 64, 3), level, np.uint8) for level in levels]
+
+
+def spans(source):
+    trails = following.trails(video.frames_of(source), GreyFaces())
+    return [(round(trail.path[0][0], 2), round(trail.path[-1][0], 2)) for trail in trails]
+
+
+def test_held_frames_give_the_tracks_of_a_constant_rate_and_keep_their_length_when_drawn(tmp_path):
+    constant = write_video(tmp_path / "constant.mp4", greys(0, *[100] * 99, *[200] * 100))
+    held = write_video(tmp_path / "held.mp4", greys(0, 100, 200), ticks=[0, 1, 100], durations=[1, 99, 100])
+    assert spans(constant) == [(0, 0), (0.2, 9.8), (10, 19.8)]
+    assert spans(held) == [(0, 0), (0.1, 9.8), (10, 19.8)]
+    annotate.copy_into(PictureFolder(tmp_path / "drawn"), Outcome(str(held), video=True))
+    drawn = video.frames_of(tmp_path / "drawn/held.mp4")
+    assert [frame.duration for frame in drawn] == pytest.approx([0.1, 9.9, 10])
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (500, 0), (0, 25), (0, 30), (0, 5000)])
+def test_joined_clips_follow_one_another_whatever_their_timestamps(tmp_path, caplog, first, second):
+    clips = [
+        write_video(tmp_path / "part.ts", greys(level) * 30, ticks=range(start, start + 30)).read_bytes()
+        for level, start in ((100, first), (200, second))
+    ]
+    assert spans(b"".join(clips)) == [(0, 2.8), (3, 5.8)]
+    assert not caplog.text
+
+
+def test_b_frames_in_an_avi_are_not_taken_for_joins(tmp_path):
+    path = write_video(tmp_path / "a.avi", greys(*range(40)), preset="medium", g="20", bf="3", b_strategy="0")
+    seconds = [frame.second for frame in video.frames_of(path)]
+    assert seconds == sorted(seconds)
+    assert seconds[-1] == pytest.approx(3.9)
+
+
+def test_the_real_clips_with_held_frames_and_a_join(estimator, real_data):
+    def tracks(name):
+        found = estimator.predict_video(real_data / "videos" / name)
+        return [(round(track.first_second), round(track.last_second)) for track in found]
+
+    assert tracks("held_frames.mp4") == [(0, 10), (0, 10), (10, 20)]  # Two children, then an adult.
+    assert tracks("two_clips_joined.ts") == [(0, 3), (0, 3), (3, 6)]
+
+
+@pytest.mark.parametrize("flags", ["+ildct+ilme", "-ildct"])  # A careless conversion keeps the comb and drops the flag.
+def test_an_interlaced_clip_shows_one_moment_in_each_frame(tmp_path, flags):
+    fields = [
+        cv2.circle(np.zeros((128, 256, 3), np.uint8), (60 + 12 * at, 64), 40, (250, 120, 60), -1) for at in range(10)
+    ]
+    fields = np.array([cv2.blur(field, (5, 5)) for field in fields])
+    woven = fields[::2].copy()
+    woven[:, 1::2] = fields[1::2, 1::2]
+    frames = list(video.frames_of(write_video(tmp_path / "a.ts", woven, flags=flags)))
+    errors = np.abs(cv2.cvtColor(frames[2].pixels(), cv2.COLOR_RGB2GRAY) - fields[4:6] @ [0.299, 0.587, 0.114])
+    assert (np.abs(woven[2].astype(int) - fields[4]).max(-1) > 40).mean() > 0.02
+    assert (errors > 40).mean((1, 2)).min() < 0.002
+
+
+def test_a_drawn_copy_names_its_colours(tmp_path):
+    red, green, blue = colour = 200, 60, 30
+    path = write_video(tmp_path / "a.mp4", [np.full((64, 64, 3), colour, np.uint8)])
+    annotate.copy_into(PictureFolder(tmp_path / "drawn"), Outcome(str(path), video=True))
+    with av.open(tmp_path / "drawn/a.mp4") as container:
+        (frame,) = container.decode(video=0)
+    assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)
+    luma_by_bt_709 = 16 + 219 / 255 * (0.2126 * red + 0.7152 * green + 0.0722 * blue)
+    assert frame.to_ndarray()[32, 32] == pytest.approx(luma_by_bt_709, abs=2)
 
 
 def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
@@ -122,6 +210,18 @@ def test_a_programming_error_is_not_blamed_on_the_file(monkeypatch, mistake):
         list(video.frames_of(b"video"))
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
+def test_any_damage_gives_frames_in_order_or_one_message(tmp_path, suffix):
+    whole = np.frombuffer(write_video(tmp_path / f"a.{suffix}", greys(*range(0, 240, 20))).read_bytes(), np.uint8)
+    random = np.random.default_rng(0)
+    for _ in range(25):
+        content = whole.copy()
+        content[random.integers(len(whole), size=8)] = random.integers(256, size=8)
+        with contextlib.suppress(UserError):
+            seconds = [frame.second for frame in video.frames_of(content.tobytes()) if frame.pixels().size]
+            assert seconds == sorted(seconds)
+
+
 @pytest.mark.parametrize("bf", ["0", "3"])  # B-frames are built on later ones too.
 @pytest.mark.parametrize("skip", [0, 0.5])  # The decoder fails on a whole packet of zeros, and conceals half a one.
 def test_damaged_frames_and_those_built_on_them_are_left_out_and_counted(tmp_path, caplog, bf, skip):
@@ -136,7 +236,7 @@ def test_damaged_frames_and_those_built_on_them_are_left_out_and_counted(tmp_pat
         content = bytearray(path.read_bytes())
         content[start + int(skip * size) : start + size] = bytes(size - int(skip * size))
         caplog.clear()
-        kept = {round(second * FPS): pixels() for second, pixels in video.frames_of(content)}
+        kept = {round(second * FPS): pixels() for second, pixels, _ in video.frames_of(content)}
         assert kept.keys() >= {*range(12), *range(40, 60)}
         assert all(np.array_equal(pixels, sound[at]) for at, pixels in kept.items())
         assert f"damaged video: {60 - len(kept)} frames" in caplog.text

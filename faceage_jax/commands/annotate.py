@@ -18,6 +18,7 @@ from faceage_jax.inference.answers import Face, Track
 
 _YELLOW, _GREY = (255, 210, 0), (200, 200, 200)
 _TICK = Fraction(1, 90_000)
+_BT_709, _LIMITED_RANGE = 1, 1  # FFmpeg's numbers. Without these tags, each player guesses the colours.
 
 
 def copy_into(folder: PictureFolder, outcome: Outcome) -> None:
@@ -36,25 +37,35 @@ def copy_into(folder: PictureFolder, outcome: Outcome) -> None:
 
 
 def _write_video(file: IO[bytes], path: str, tracks: Sequence[Track]) -> None:
-    """Upright, without sound, and with each frame at its own time."""
+    """Writes the video upright, without sound, and with each frame at its own time."""
     frames = video.frames_of(path)
     first, tick = next(frames), -1
+    height, width = (side + side % 2 for side in first.pixels().shape[:2])
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("h264", options={"preset": "veryfast"})
+        # With B-frames, an MP4 whose frames differ in duration would state the wrong length.
+        stream = container.add_stream("h264", options={"preset": "veryfast", "bf": "0"})
         assert isinstance(stream, av.VideoStream)
         encoder = stream.codec_context
-        encoder.height, encoder.width = (side + side % 2 for side in first.pixels().shape[:2])
-        encoder.time_base = _TICK
-        for second, pixels in itertools.chain([first], frames):
-            canvas = np.array(pixels())
-            for track in tracks:
-                if track.first_second <= second < track.last_second + following.GLANCE:
-                    box = np.array([np.interp(second, track.boxes[:, 0], edge) for edge in track.boxes.T[1:]])
-                    _label(canvas, box, caption(track), _YELLOW)
-            frame = av.VideoFrame.from_ndarray(canvas, "rgb24")
-            frame.time_base, frame.pts = _TICK, (tick := max(tick + 1, round(second / _TICK)))
+        encoder.width, encoder.height, encoder.time_base, encoder.color_range = width, height, _TICK, _LIMITED_RANGE
+        encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT_709
+        for shown in itertools.chain([first], frames):
+            frame = av.VideoFrame.from_ndarray(_with_tracks(shown, tracks), "rgb24")
+            frame = frame.reformat(width, height, "yuv420p", dst_colorspace=_BT_709, dst_color_range=_LIMITED_RANGE)
+            tick = max(tick + 1, round(shown.second / _TICK))
+            frame.time_base, frame.pts = _TICK, tick
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+        for packet in stream.encode():
+            packet.duration = round(shown.duration / _TICK)  # The muxer needs this for the last frame only.
+            container.mux(packet)
+
+
+def _with_tracks(frame: video.Frame, tracks: Sequence[Track]) -> Rgb:
+    canvas = np.array(frame.pixels())
+    for track in tracks:
+        if track.first_second <= frame.second < track.last_second + following.GLANCE - 1e-3:
+            box = np.array([np.interp(frame.second, track.boxes[:, 0], edge) for edge in track.boxes.T[1:]])
+            _label(canvas, box, caption(track), _YELLOW)
+    return canvas
 
 
 def _label(canvas: Rgb, box: np.ndarray, text: str, colour: tuple[int, int, int]) -> None:

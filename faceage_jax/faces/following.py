@@ -25,6 +25,7 @@ _LEAST_CHANGE, _MOST_CHANGE = 0.12, 0.4
 @dataclasses.dataclass(eq=False)
 class Trail:
     last: Sighting
+    last_searched: float = 0  # The second at which the frame of `last` appeared.
     path: list[tuple[float, ...]] = dataclasses.field(default_factory=list)  # The second, then the box.
     kept: list[tuple[float, Sighting]] = dataclasses.field(default_factory=list)
     change: float = 0.04  # A running mean.
@@ -37,12 +38,12 @@ class Trail:
             return None
         return max(filter(None, self.reasons), key=self.reasons.__getitem__)
 
-    def add(self, second: float, sighting: Sighting) -> None:
+    def add(self, second: float, until: float, sighting: Sighting) -> None:
         """Of the two kept sightings that are closest in time, the worse goes, so the rest span the trail."""
         self.change += 0.3 * (_change(self.last, sighting) - self.change) * bool(self.path)
-        self.last = sighting
-        self.reasons[sighting.unfit] += 1
-        self.path.append((second, *sighting.box))
+        self.last, self.last_searched = sighting, second
+        self.reasons[sighting.unfit] += 1 + round((until - second) / GLANCE)
+        self.path += [(time, *sighting.box) for time in sorted({second, until})]
         self.kept.append((second, sighting))
         if len(self.kept) > KEPT:
             unfit = [at for at, (_, kept) in enumerate(self.kept) if kept.unfit]
@@ -53,7 +54,7 @@ class Trail:
         """Infinite for someone else."""
         (one, size), (other, other_size) = _place(self.last), _place(sighting)
         moved = abs(one - other) / size
-        if moved > min(1 + _SPEED * abs(second - self.path[-1][0]), _REACH) or not 0.5 < size / other_size < 2:
+        if moved > min(1 + _SPEED * (second - self.last_searched), _REACH) or not 0.5 < size / other_size < 2:
             return math.inf
         change = _change(self.last, sighting)
         return moved + 10 * change if change < min(_LEAST_CHANGE + 4 * self.change, _MOST_CHANGE) else math.inf
@@ -63,19 +64,21 @@ def trails(frames: Iterable[Frame], sighter: Sighter) -> Iterator[Trail]:
     """Each as soon as it ends."""
     live: list[Trail] = []
     glanced = searched = -math.inf
-    for second, pixels in frames:
-        if 0 <= second - glanced < GLANCE - 1e-3:
+    for second, pixels, duration in frames:
+        if max(second - glanced, duration) < GLANCE - 1e-3:
             continue
-        at_a_glance = 0 <= second - searched < _SEARCH - 1e-3
-        glanced, searched = second, searched if at_a_glance else second
-        _extend(live, second, sighter.every_face(Decoded(pixels()), at_a_glance))
-        for trail in [trail for trail in live if abs(second - trail.path[-1][0]) > _PATIENCE]:
+        # A frame that stays on screen is searched once, and stands for every search until it goes.
+        glanced = round(second + duration - GLANCE, 6) if duration > 2 * GLANCE else second
+        at_a_glance = glanced - searched < _SEARCH - 1e-3
+        searched = searched if at_a_glance else glanced
+        _extend(live, second, glanced, sighter.every_face(Decoded(pixels()), at_a_glance))
+        for trail in [trail for trail in live if glanced - trail.path[-1][0] > _PATIENCE]:
             live.remove(trail)
             yield trail
     yield from live
 
 
-def _extend(live: list[Trail], second: float, sightings: list[Sighting]) -> None:
+def _extend(live: list[Trail], second: float, until: float, sightings: list[Sighting]) -> None:
     pairs = [(trail.distance(second, sighting), trail, at) for trail in live for at, sighting in enumerate(sightings)]
     owners: dict[int, Trail] = {}
     for distance, trail, at in sorted(pairs, key=lambda pair: pair[0]):
@@ -84,7 +87,7 @@ def _extend(live: list[Trail], second: float, sightings: list[Sighting]) -> None
     for at, sighting in enumerate(sightings):
         if at not in owners:
             live.append(owners.setdefault(at, Trail(sighting)))
-        owners[at].add(second, sighting)
+        owners[at].add(second, until, sighting)
 
 
 def _merit(sighting: Sighting) -> float:

@@ -1,9 +1,10 @@
-"""A video's frames, upright, one at a time."""
+"""Reads a video as a player shows it: frame by frame, upright, and on one timeline."""
 
 import collections
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import math
 import numbers
@@ -12,7 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import av
+import cv2
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
 
 from faceage_jax import wording
 from faceage_jax.errors import UserError
@@ -25,18 +28,54 @@ Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg"}
 # Before version 19, PyAV refuses a video whose title is not UTF-8. Version 19 accepts it, and has no such argument.
 _ANY_TITLE: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-_LOOKING_AHEAD = 4  # Frames. So many are usually built on one that is shown after them.
-_THREADS = 4  # Each one delays the news of a failed packet by a frame.
+_LOOK_AHEAD = 4  # Frames. This many B-frames usually depend on a frame that is shown after them.
+_THREADS = 4  # Each one delays the report of a failed packet by a frame.
+_LONGEST_GAP = 10  # Seconds. As in FFmpeg, a longer gap in a format such as MPEG-TS is where two clips were joined.
 
 log = logging.getLogger(__name__)
 
 
 class Frame(NamedTuple):
-    second: float  # From the first frame.
-    pixels: Callable[[], Rgb]  # Converting costs more than decoding, and most frames are not looked at.
+    second: float  # From the first frame. It never decreases.
+    pixels: Callable[[], Rgb]  # Lazy, because converting costs more than decoding, and most frames are not searched.
+    duration: float = 0  # Seconds on screen, where that is known.
+
+
+class _Decoded(NamedTuple):
+    second: float
+    frame: av.VideoFrame
+
+
+class _Timeline:
+    """Turns timestamps, which start anew where clips were joined, into seconds from the first frame."""
+
+    def __init__(self, stream: av.VideoStream) -> None:
+        self._usual_duration = 1 / float(stream.guessed_rate or 30)
+        may_jump = stream.container.format.flags & av.format.Flags.ts_discont.value
+        self._longest_gap = _LONGEST_GAP if may_jump else math.inf
+        self._offset: float | None = None
+        self._second, self._end, self.has_joins = 0.0, 0.0, False
+
+    def place(self, frame: av.VideoFrame) -> _Decoded:
+        second = self._end
+        if frame.time is not None:
+            step = 0 if self._offset is None else frame.time + self._offset - self._second
+            # A clip starts with a key frame. Other frames also step back after damage, and as B-frames in AVI.
+            joined = frame.key_frame and not -1e-3 < step <= self._longest_gap
+            if self._offset is None or joined:
+                self._offset, self.has_joins = self._end - frame.time, joined
+            second = max(self._second, round(frame.time + self._offset, 6))
+        self._second, self._end = second, second + self.duration(frame)
+        return _Decoded(second, frame)
+
+    def duration(self, frame: av.VideoFrame) -> float:
+        return max(0, (frame.duration or 0) * float(frame.time_base or 0)) or self._usual_duration
 
 
 def frames_of(video: Video, fps: float | None = None) -> Iterator[Frame]:
+    """The frames of a video file, or of a sequence of photos that are shown at `fps`."""
+    if isinstance(video, io.TextIOBase):
+        raise UserError("The video was opened as text. Open it with mode 'rb'.")
     if isinstance(video, str | os.PathLike | bytes | bytearray) or hasattr(video, "read"):
         return _from_file(io.BytesIO(video) if isinstance(video, bytes | bytearray) else video)
     if not isinstance(video, Iterable) or not (isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf):
@@ -44,69 +83,110 @@ def frames_of(video: Video, fps: float | None = None) -> Iterator[Frame]:
     return (Frame(at / float(fps), functools.partial(decode.read_photo, frame)) for at, frame in enumerate(video))
 
 
+@contextlib.contextmanager
+def _reporting_bad_video() -> Iterator[None]:
+    try:
+        yield
+    except (av.FFmpegError, OSError) as error:
+        cause = error.strerror or error
+        raise UnreadablePhoto(f"not a video that FFmpeg can read, or a damaged one ({cause!s:.100})") from error
+
+
 def _from_file(source: object) -> Iterator[Frame]:
-    with contextlib.ExitStack() as opened:
+    with _reporting_bad_video(), contextlib.ExitStack() as opened:
         try:
             file = opened.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError) as error:  # ValueError: the path holds a null character.
             raise UnreadablePhoto(decode.why_unopened(error)) from error
-        try:
-            container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, **_ANY_TITLE))
-            if not isinstance(stream := container.streams.best("video"), av.VideoStream):
-                raise UnreadablePhoto("holds no video")
-            if (decoder := stream.codec_context) is None:
-                raise UnreadablePhoto("uses a video codec that FFmpeg cannot decode; convert it to H.264")
-            decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
-            start, second, count = 0.0, 0.0, 0
-            for count, frame in enumerate(_sound_frames(container.demux(stream)), start=1):
-                second = (count - 1) / float(stream.guessed_rate or 30) if frame.time is None else frame.time
-                start = second if count == 1 else start
-                yield Frame(second - start, functools.partial(_upright, frame, float(stream.sample_aspect_ratio or 1)))
-            stated = float(
-                stream.duration * (stream.time_base or 0)
-                if stream.duration
-                else (container.duration or 0) / av.time_base
-            )
-        except (av.FFmpegError, OSError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise UnreadablePhoto(f"not a video that FFmpeg can read, or a damaged one ({cause!s:.100})") from error
-    if not count:
+        container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, **_ANY_TITLE))
+        if not isinstance(stream := container.streams.best("video"), av.VideoStream):
+            raise UnreadablePhoto("holds no video")
+        if (decoder := stream.codec_context) is None:
+            raise UnreadablePhoto("uses a video codec that FFmpeg cannot decode; convert it to H.264")
+        decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
+        timeline, pixel_aspect = _Timeline(stream), float(stream.sample_aspect_ratio or 1)
+        before = current = end = None
+        for after in itertools.chain(_intact_frames(container.demux(stream), timeline), [None]):
+            if current:
+                window = [(neighbour or current).frame for neighbour in (before, current, after)]
+                duration = after.second - current.second if after else timeline.duration(current.frame)
+                end = current.second + duration
+                yield Frame(current.second, functools.partial(_as_displayed, window, pixel_aspect), duration)
+            before, current = current, after
+        stated = (stream.duration or 0) * float(stream.time_base or 0) or (container.duration or 0) / av.time_base
+    if end is None:
         raise UnreadablePhoto("holds no frame that can be decoded")
-    if second - start < 0.9 * stated - 1:
-        log.warning("A video's frames end at %.1f s of %.1f, so it may be cut short.", second - start, stated)
+    if end < 0.9 * stated - 1 and not timeline.has_joins:
+        log.warning("A video's frames end at %.1f s of %.1f s, so it may be cut short.", end, stated)
 
 
-def _sound_frames(packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
-    """Damage smears every frame up to the next key frame, and a smeared face would get a wrong age."""
-    held, failed_at = collections.deque[av.VideoFrame](), -math.inf
+def _intact_frames(packets: Iterable[av.Packet], timeline: _Timeline) -> Iterator[_Decoded | None]:
+    """Decodes the packets, and yields None where damaged frames are left out.
+
+    Damage smears every frame up to the next key frame, and a smeared face would get a wrong age.
+    """
+    waiting = collections.deque[_Decoded]()
+    since_failure = collections.deque[int | None](maxlen=64)  # The timestamps of the latest packets.
     damaged, smeared, left_out = False, False, 0
     for packet in packets:
         left_out += bool(packet.size) and not packet.is_discard
         try:
             frames = [frame for frame in packet.decode() if isinstance(frame, av.VideoFrame)]
+            since_failure.append(packet.pts)
         except av.InvalidDataError:
             frames, damaged, smeared = [], True, True
-            failed_at = failed_at if packet.pts is None else max(failed_at, packet.pts)
+            since_failure.clear()
         for frame in frames:
             if smeared or frame.is_corrupt:
-                held.clear()
+                waiting.clear()
+                yield None
                 # A key frame from before a failed packet may come out after it.
-                mends = frame.key_frame and (frame.pts is None or frame.pts > failed_at)
-                damaged, smeared = True, frame.is_corrupt or not mends
-            held.append(frame)
-            if len(held) > _LOOKING_AHEAD:
+                recovered = frame.key_frame and (frame.pts is None or frame.pts in since_failure)
+                damaged, smeared = True, frame.is_corrupt or not recovered
+            waiting.append(timeline.place(frame))
+            if len(waiting) > _LOOK_AHEAD:
                 left_out -= 1
-                yield held.popleft()
-    yield from (last := [] if smeared else list(held))
+                yield waiting.popleft()
+    yield from (last := [] if smeared else list(waiting))
     if damaged:
         log.warning("Left out of a damaged video: %s.", wording.count_of(left_out - len(last), "frame"))
 
 
-def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Rgb:
+@_reporting_bad_video()
+def _as_displayed(window: list[av.VideoFrame], pixel_aspect: float) -> Rgb:
+    """The middle one of three frames in a row: deinterlaced, tone-mapped, with square pixels, and upright."""
+    frame = window[1]
+    whole = _deinterlaced(window) if frame.interlaced_frame or _is_combed(frame) else frame
     width = round(frame.width * np.clip(pixel_aspect, 0.25, 4))
     if frame.color_trc in hdr.CURVES:
-        signal = frame.to_ndarray(format="rgb48le", width=width)
+        signal = whole.to_ndarray(format="rgb48le", width=width)
         pixels = hdr.tone_mapped(signal, frame.color_trc, frame.color_primaries)
     else:
-        pixels = frame.to_ndarray(format="rgb24", width=width)
-    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+        pixels = whole.to_ndarray(format="rgb24", width=width)
+    # `frame.rotation` takes a mirror for a half turn, and `frame.side_data` keeps the frame alive in a cycle.
+    if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # It moves (x, y) to (ax + cy, bx + dy).
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return np.ascontiguousarray(pixels)
+
+
+def _is_combed(frame: av.VideoFrame) -> bool:
+    """Whether a frame is interlaced without a flag: in some region, adjacent rows differ more than alternate ones."""
+    if frame.height < 64:
+        return False
+    luma = frame.to_ndarray(format="gray", width=128, interpolation="POINT").astype(np.float32)
+    differences = (abs(luma[gap:] - luma[:-gap]) for gap in (1, 2))
+    adjacent, alternate = (cv2.resize(each, (8, 8), interpolation=cv2.INTER_AREA) for each in differences)
+    return bool((adjacent > 1.5 * alternate + 2).any())
+
+
+def _deinterlaced(window: list[av.VideoFrame]) -> av.VideoFrame:
+    frame, graph = window[1], av.filter.Graph()
+    graph.link_nodes(graph.add_buffer(frame), graph.add("bwdif", "mode=send_frame"), graph.add("buffersink"))
+    for other in window:
+        fits = (other.width, other.height, other.format.name) == (frame.width, frame.height, frame.format.name)
+        graph.vpush(other if fits else frame)
+    graph.vpull()
+    return graph.vpull()
