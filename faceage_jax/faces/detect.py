@@ -1,5 +1,6 @@
 """Finding the faces in a photo, whichever way up it is."""
 
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -7,10 +8,12 @@ import cv2
 import numpy as np
 
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.faces.second_look import CLEAR, looked_at_again
-from faceage_jax.faces.yunet import LIKELY, PASS_SIDES, Detection, YuNet
+from faceage_jax.faces.quality import SMALLEST
+from faceage_jax.faces.second_look import CLEAR, found_sideways, looked_at_again
+from faceage_jax.faces.yunet import LIKELY, PASS_SIDES, POSSIBLE, Detection, YuNet
 
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
+_MOST_HINTS = 8  # For each search, which bounds the time that a cluttered photo takes.
 
 
 class Detector:
@@ -69,8 +72,17 @@ class Detector:
 
     def _search(self, photo: Rgb, sides: Sequence[int], stop_early: bool) -> list[Detection]:
         faces: list[Detection] = []
-        for first in self._yunet.search(photo, sides, stop_early):
+
+        def is_new(face: Detection) -> bool:
+            return not any(face.overlaps(known) for known in faces)
+
+        candidates = self._yunet.search(photo, sides, stop_early)
+        for first in (face for face in candidates if face.score >= POSSIBLE):
             face = looked_at_again(self._yunet, photo, first)
-            if (face.human or first.score >= LIKELY) and not any(face.overlaps(known) for known in faces):
+            if (face.human or first.score >= LIKELY) and is_new(face):
                 faces.append(face)
+        hints = (face for face in candidates if face.score < POSSIBLE and face.box.size >= SMALLEST and is_new(face))
+        for hint in itertools.islice(hints, _MOST_HINTS):
+            if (sideways := found_sideways(self._yunet, photo, hint)) and is_new(sideways):
+                faces.append(sideways)
         return sorted(faces, key=lambda face: -face.box.area)

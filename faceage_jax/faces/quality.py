@@ -10,9 +10,11 @@ from faceage_jax.faces.align import resize
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.yunet import Detection
 
-NOT_HUMAN = "not clearly a human face"
+NOT_HUMAN, CUT_OFF = "not clearly a human face", "eyes outside the frame"
 SMALLEST = 26  # Pixels: the side of a square as large as the face's box.
 _LEAST_DETAIL, _LEAST_LIGHT = 0.165, 50
+# Of the face's size. The detector puts an eye that it cannot see just inside the frame, so nearer than this is outside.
+_EYE_MARGIN = 0.1
 _MIDDLE = np.s_[46:104, 38:90]  # Brows to mouth, at 128 px.
 # Enlarging leaves edges that pass for detail, so a face of each size counts as having no more than this.
 _SIZES, _MOST_DETAIL = (SMALLEST, 46, 70, 90), (0.17, 0.2, 0.3, 2)
@@ -40,8 +42,10 @@ def thumbnail(face: Rgb) -> Float[np.ndarray, " 192"]:
 
 def skip_reason(photo: Rgb, face: Detection, quality: Quality) -> str | None:
     """The reason why `predict` gives this face no age, or None if it gives one."""
+    eyes = face.landmarks[:2]
     reasons = {
         "too small": face.box.size < SMALLEST,
+        CUT_OFF: np.minimum(eyes, photo.shape[1::-1] - eyes).min() < _EYE_MARGIN * face.box.size,
         "too dark": quality.light < _LEAST_LIGHT,
         "too blurred": quality.detail < _LEAST_DETAIL,
         NOT_HUMAN: not face.human,

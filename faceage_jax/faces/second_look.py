@@ -37,6 +37,17 @@ def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
     return dataclasses.replace(face, score=score, human=sure or around.is_human(face))
 
 
+def found_sideways(yunet: YuNet, photo: Rgb, hint: Detection) -> Detection | None:
+    """The face that lies on its side where YuNet gave only a hint, if there is one. Two quick looks reject most hints."""
+    around = _Surroundings(yunet, photo, hint)
+    for degrees in (90, 270):
+        if (seen := around.look(hint, degrees)) and seen.score >= _HUMAN:
+            around = _Surroundings(yunet, photo, seen)
+            level, tilt = around.levelled(degrees)
+            return level if level.score >= _BEYOND_DOUBT or around.mean_score(level, tilt) >= CLEAR else None
+    return None
+
+
 class _Surroundings:
     def __init__(self, yunet: YuNet, photo: Rgb, face: Detection) -> None:
         self._yunet, self._face = yunet, face
@@ -46,10 +57,10 @@ class _Surroundings:
         self._patch = rescale(patch, width, height) if patch.size else np.zeros((1, 1, 3), np.uint8)
         self._from_photo = np.array([[shrink, 0, -left * shrink], [0, shrink, -top * shrink], [0, 0, 1]])
 
-    def levelled(self) -> tuple[Detection, float]:
+    def levelled(self, guess: float = 0) -> tuple[Detection, float]:
         """The face as it is found once the picture is turned by its tilt, and that tilt."""
-        looks = {0.0: self.look(self._face, 0)}
-        if not looks[0] or looks[0].score < CLEAR:
+        looks = {guess: (first := self.look(self._face, guess))}
+        if not first or first.score < CLEAR:
             looks |= {degrees: self.look(self._face, degrees) for degrees in range(45, 360, 45)}
         turn, seen = max(looks.items(), key=lambda look: look[1].score if look[1] else 0)
         face = seen or self._face

@@ -21,8 +21,8 @@ HUB_REPO = "opencv/face_detection_yunet"
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
 SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 
-_MIN_SCORE = 0.55  # Low, since a doubtful face gets a second look.
-LIKELY = 0.75
+# Scores. Below POSSIBLE a detection is only a hint, which is all that many sideways faces give.
+_HINT, POSSIBLE, LIKELY = 0.1, 0.55, 0.75
 # The photo's long side in each pass. The first is cheap, and finds the face in a portrait.
 PASS_SIDES = (192, 640, 1600, 4800)
 _CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and costliest pass would only find passers-by.
@@ -74,18 +74,21 @@ class YuNet:
         long_side = max(photo.shape[:2])
         settled: list[Detection] = []
         unsettled: list[Detection] = []
+        hints: list[Detection] = []
         for side in sides:
             # Only a small photo is enlarged, and only twice: more than that invents faces.
             scale = side / long_side if side == PASS_SIDES[0] else min(side / long_side, _zoom(long_side))
             for face in sorted(self._one_pass(photo, scale), key=lambda face: -face.score):
                 rivals = settled if face.score >= LIKELY else settled + unsettled
-                if not any(face.overlaps(known) for known in rivals):
+                if face.score < POSSIBLE:
+                    hints.append(face)
+                elif not any(face.overlaps(known) for known in rivals):
                     unsettled = [known for known in unsettled if not face.overlaps(known)]
                     (unsettled if face.rough or face.score < LIKELY else settled).append(face)
             close_up = side == PASS_SIDES[-2] and any(face.box.size > _CLOSE_UP * long_side for face in settled)
             if side >= max(long_side, PASS_SIDES[1]) or close_up or (stop_early and settled):
                 break
-        return settled + unsettled
+        return settled + unsettled + sorted(hints, key=lambda face: -face.score)
 
     def in_picture(self, picture: Rgb) -> list[Detection]:
         """For small pictures of one size. They have a network of their own, as changing the size is costly."""
@@ -128,7 +131,8 @@ class YuNet:
 
     def _network(self, use: str) -> cv2.FaceDetectorYN:
         if not hasattr(self._per_thread, use):
-            setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), _MIN_SCORE))
+            score = _HINT if use == "passes" else POSSIBLE
+            setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), score))
         return getattr(self._per_thread, use)
 
 
