@@ -16,7 +16,7 @@ _PAUSES = (1, 4)  # Seconds before asking again for a file that the Hub has foun
 
 
 class Published(NamedTuple):
-    """A repo's `model.safetensors`."""
+    """One version of a file of weights in a Hub repo."""
 
     repo: str
     sha256: str = ""  # Tells a local copy from other weights in the same layout.
@@ -24,21 +24,34 @@ class Published(NamedTuple):
 
 
 def download(repo: str, filename: str, *, remedy: str, revision: str | None = None) -> Path:
+    """The path of a repo's file in the client's cache. `remedy` ends the message if the file cannot be had."""
     try:
         return _fetch(repo, filename, revision)
+    except (TypeError, AttributeError, NameError):
+        raise
     except Exception as error:  # The client passes on whatever its HTTP and Xet libraries raise.
+        # Without a network the client uses its cached copy, but behind a proxy that refuses it does not.
+        if not _status(error) and (cached := _cached(repo, filename, revision)):
+            return cached
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
         reason = f"HTTP {status}" if (status := _status(cause)) else getattr(cause, "strerror", None)
         failure = f"Could not get {filename} from the Hugging Face repo {repo} ({reason or type(cause).__name__})."
-        if _may_pass(cause):
+        if _is_transient(cause):
             raise Unavailable(
-                f"{failure} That may pass: run the same command again. If it does not: {remedy}"
+                f"{failure} This may be temporary, so run the same command again. If it still fails: {remedy}"
             ) from error
         raise UserError(f"{failure} {remedy}") from error
 
 
+def _cached(repo: str, filename: str, revision: str | None) -> Path | None:
+    from huggingface_hub import hf_hub_download  # Imported here, because most commands never use the Hub.
+
+    with contextlib.suppress(OSError, ValueError):
+        return Path(hf_hub_download(repo, filename, revision=revision, local_files_only=True))
+    return None
+
+
 def _fetch(repo: str, filename: str, revision: str | None) -> Path:
-    # Imported here: most commands never go near the Hub.
     from huggingface_hub import hf_hub_download
 
     pauses = list(_PAUSES)
@@ -56,7 +69,7 @@ def _status(error: BaseException) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     if status := _status(error):
@@ -69,7 +82,7 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def checked_weights(published: Published) -> Path:
-    """The file that FACEAGE_WEIGHTS names if it is this one, and else the Hub's, which is downloaded once."""
+    """The published `model.safetensors`: the file that FACEAGE_WEIGHTS names if it matches, or else the Hub's."""
     url = f"https://huggingface.co/{published.repo}/resolve/{published.revision or 'main'}/{WEIGHTS}"
     remedy = f"Fetch {url}, and set FACEAGE_WEIGHTS to its path."
     if named := os.path.expanduser(os.environ.get("FACEAGE_WEIGHTS", "")):
@@ -77,7 +90,18 @@ def checked_weights(published: Published) -> Path:
             if sha256_of(Path(named)) == published.sha256:
                 return Path(named)
         remedy += f" It now names {named}, which is missing or has another SHA-256."
-    path = download(published.repo, WEIGHTS, remedy=remedy, revision=published.revision)
+    return checked_file(published, WEIGHTS, remedy)
+
+
+def checked_file(published: Published, filename: str, remedy: str) -> Path:
+    """The file with the published checksum. No request is made if any cached revision of the repo has it."""
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *published.repo.split("/")]), "snapshots")
+    for snapshot in snapshots.glob("*"):
+        if (cached := _cached(published.repo, filename, snapshot.name)) and sha256_of(cached) == published.sha256:
+            return cached
+    path = download(published.repo, filename, remedy=remedy, revision=published.revision)
     if sha256_of(path) != published.sha256:
         raise UserError(f"{path.resolve()} does not have the SHA-256 {published.sha256}. Remove it. {remedy}")
     return path

@@ -88,6 +88,19 @@ def test_a_face_that_cannot_be_judged_is_skipped_with_its_reason(estimator, port
     assert not forced.calibrated
 
 
+def test_a_face_without_its_eyes_gets_no_age(estimator, portraits):
+    reasons = set()
+    for photo, face in portraits:
+        (left, _), (_, lowest) = face.landmarks[:2].min(0).astype(int), face.landmarks[:2].max(0).astype(int)
+        for part in (photo[lowest:], photo[:, left:], np.rot90(photo[lowest:])):
+            faces = estimator.predict(part)
+            assert faces == []
+            reasons |= {skipped.reason for skipped in faces.skipped}
+    assert reasons == {"eyes outside the frame"}
+    (forced,) = estimator.predict(photo[:, left:], cropped=True)
+    assert (forced.calibrated, forced.doubt) == (False, "eyes outside the frame")
+
+
 def test_a_small_face_is_answered_with_a_wider_interval(estimator, portraits):
     for portrait in portraits:
         (face,) = estimator.predict(shrunk(*portrait, 40))

@@ -1,12 +1,18 @@
 import logging
+import os
 import struct
+import subprocess
+import sys
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
+import pillow_heif
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from faceage_jax import parallel
@@ -14,6 +20,15 @@ from faceage_jax.faces import decode, listing
 
 COLOURS = np.array([[[200, 40, 40], [40, 200, 40], [40, 40, 200]], [[0, 0, 0], [128, 128, 128], [250, 250, 250]]])
 PICTURE = COLOURS.repeat(32, 0).repeat(32, 1).astype(np.uint8)
+
+
+def save(picture, path, **options):
+    """Saves HEIF without registering its plugin, which the decoder must not rely on."""
+    image = Image.fromarray(picture)
+    if path.suffix.lower() in (".heic", ".hif"):
+        pillow_heif.from_pillow(image).save(path, **options)
+    else:
+        image.save(path, **options)
 
 
 def assert_shows(path, colours):
@@ -27,7 +42,7 @@ def assert_shows(path, colours):
     "suffix", ["jpg", "PNG", "webp", "tiff", "bmp", "HEIC", "avif", "hif", "mpo", "jpe", "gif", "ppm", "jp2"]
 )
 def test_every_format_decodes(tmp_path, suffix):
-    Image.fromarray(PICTURE).save(tmp_path / f"a.{suffix}")
+    save(PICTURE, tmp_path / f"a.{suffix}")
     assert_shows(*listing.photos_at(tmp_path), COLOURS)
 
 
@@ -49,6 +64,69 @@ def test_a_16_bit_file_need_not_fill_its_bits(tmp_path, suffix, bits):
         assert_shows(path, colours)
 
 
+@given(st.floats(0.01, 1), st.sampled_from([".png", ".tiff"]), st.booleans())
+def test_a_dark_photo_is_as_dark_in_16_bits_as_in_8(gain, suffix, grey):
+    dark = (gain * (PICTURE[..., 0] if grey else PICTURE)).round().astype(np.uint8)
+    shallow, deep = (cv2.imencode(suffix, values)[1].tobytes() for values in (dark, dark * np.uint16(257)))
+    np.testing.assert_array_equal(decode.read_photo(deep), decode.read_photo(shallow))
+
+
+@pytest.mark.parametrize("gain", [0.01, 0.03, 0.06, 0.15, 0.22])
+def test_a_dark_photo_that_uses_all_16_bits_stays_dark(gain):
+    content = cv2.imencode(".png", (PICTURE[..., ::-1] * 257.0 * gain).astype(np.uint16))[1].tobytes()
+    np.testing.assert_allclose(decode.read_photo(content), PICTURE * gain, atol=1)
+
+
+def test_a_tiff_that_states_its_range_needs_no_highlights(tmp_path):
+    Image.fromarray(PICTURE[..., 0] * np.uint16(8)).save(tmp_path / "a.tiff", tiffinfo={281: 4095})
+    assert_shows(tmp_path / "a.tiff", COLOURS[..., :1].repeat(3, -1) / 2)
+
+
+def test_a_pipe_is_read(tmp_path):
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        Image.fromarray(PICTURE).save(pipe, "PNG")
+    with open(reading):
+        assert_shows(f"/dev/fd/{reading}", COLOURS)
+
+
+HOST_PROGRAM = """
+import sys, warnings, cv2, numpy
+from PIL import Image
+
+def state():
+    opencv = cv2.utils.logging.getLogLevel(), cv2.getNumThreads()
+    return Image.MAX_IMAGE_PIXELS, dict(Image.OPEN), dict(Image.EXTENSION), list(warnings.filters), opencv
+
+Image.init()
+before = state()
+from faceage_jax import UserError
+from faceage_jax.faces import decode, detect
+for path in sys.argv[1:]:
+    decode.read_photo(path)
+try:
+    detect.Detector(path)
+except UserError:
+    pass
+assert state() == before, (before, state())
+"""
+
+
+def test_the_host_program_keeps_its_settings(tmp_path):
+    save(PICTURE, heic := tmp_path / "a.heic")
+    cv2.imwrite(str(deep := tmp_path / "a.tiff"), PICTURE * np.uint16(16))
+    done = subprocess.run([sys.executable, "-c", HOST_PROGRAM, heic, deep], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "bmp", "gif", "heic", "avif", "jp2"])
+def test_a_photo_above_pillows_own_limit_is_read(tmp_path, monkeypatch, suffix):
+    save(PICTURE, tmp_path / f"a.{suffix}")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert_shows(tmp_path / f"a.{suffix}", COLOURS)
+
+
 def wide_profile(primaries):
     """An ICC profile with sRGB's curve and other primaries, given as XYZ under D50."""
     profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
@@ -63,8 +141,8 @@ def test_display_p3_shows_as_in_a_viewer(tmp_path, suffix):
     profile = wide_profile([(0.5151, 0.2412, -0.0011), (0.2920, 0.6922, 0.0419), (0.1571, 0.0666, 0.7841)])
     linear = ((PICTURE / 255 + 0.055) / 1.055) ** 2.4
     in_p3 = linear @ np.array([[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]]).T
-    stored = Image.fromarray((255 * (1.055 * in_p3 ** (1 / 2.4) - 0.055)).round().astype(np.uint8))
-    stored.save(tmp_path / f"a.{suffix}", icc_profile=profile, quality=100)
+    stored = (255 * (1.055 * in_p3 ** (1 / 2.4) - 0.055)).round().astype(np.uint8)
+    save(stored, tmp_path / f"a.{suffix}", icc_profile=profile, quality=100)
     assert_shows(tmp_path / f"a.{suffix}", COLOURS)
     Image.fromarray(PICTURE).save(tmp_path / "damaged.png", icc_profile=profile[:99])
     assert_shows(tmp_path / "damaged.png", COLOURS)
@@ -110,7 +188,7 @@ def test_threads_hold_only_so_many_pixels_together(tmp_path, monkeypatch):
 def test_exif_rotation_is_applied_once(tmp_path, suffix, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(np.rot90(PICTURE, turns)).save(tmp_path / f"a.{suffix}", exif=exif.tobytes())
+    save(np.rot90(PICTURE, turns), tmp_path / f"a.{suffix}", exif=exif.tobytes())
     assert_shows(tmp_path / f"a.{suffix}", COLOURS)
 
 
@@ -147,7 +225,7 @@ def test_what_is_transparent_stays_hidden(tmp_path):
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tiff", "heic"])
 def test_a_truncated_file_is_refused(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99, 3), np.uint8)).save(path)
+    save(np.random.default_rng(0).integers(0, 255, (99, 99, 3), np.uint8), path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(decode.UnreadablePhoto, match="truncated"):
         decode.read_photo(path)

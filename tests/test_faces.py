@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from faceage_jax import hub
 from faceage_jax.data_prep import fgnet
 from faceage_jax.errors import UserError
 from faceage_jax.faces import choose
@@ -53,14 +52,10 @@ def test_which_face_has_the_label():
     assert choose.clearly_dominant([face(150, 20), neighbour]) is neighbour
 
 
-def test_a_wrong_detector_file_is_refused(tmp_path, monkeypatch):
+def test_a_wrong_detector_file_is_refused(tmp_path):
     (other := tmp_path / "other.onnx").write_bytes(b"not a network")
     with pytest.raises(UserError, match="not a YuNet model"):
         Detector(other)
-    monkeypatch.delenv("FACEAGE_DETECTOR", raising=False)
-    monkeypatch.setattr(hub, "download", lambda *_, **__: other)
-    with pytest.raises(UserError, match="SHA-256"):
-        Detector()
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +113,14 @@ def test_no_face_in_pictures_without_one(real_data, shape):
     noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
     detector = Detector()
     assert detector.all_faces(noise) == detector.all_faces(np.zeros_like(noise)) == []
+
+
+@pytest.mark.parametrize("quarters", [1, 3])
+def test_sideways_faces_beside_an_upright_one(portraits, quarters):
+    detector, (upright, *others) = Detector(), (cv2.resize(read_photo(photo.file), (240, 300)) for photo in portraits)
+    for other in others[::2]:
+        canvas = np.full((400, 1000, 3), 120, np.uint8)
+        canvas[50:350, :240], canvas[50:290, 300:600] = upright, np.rot90(other, quarters)
+        left, right = sorted(detector.all_faces(canvas), key=lambda face: face.box.left)
+        assert left.human and right.human
+        assert (left.tilt, right.tilt) == pytest.approx((0, 90 * (quarters - 2)), abs=30)

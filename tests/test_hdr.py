@@ -1,4 +1,8 @@
+import struct
+import zlib
+
 import av
+import cv2
 import numpy as np
 import pillow_heif
 import pytest
@@ -78,3 +82,30 @@ def test_a_cameras_heif_is_tone_mapped(tmp_path, curve):
     picture = pillow_heif.from_bytes("RGB;16", (192, 64), encoded(curve).tobytes())
     picture.save(path := tmp_path / "camera.hif", quality=-1, chroma=444, **coding)
     np.testing.assert_allclose(decode.read_photo(path)[32, 16::32], COLOURS, atol=5)
+
+
+def png_with(signal, name, content):
+    plain, chunk = cv2.imencode(".png", signal[..., ::-1])[1].tobytes(), name + content
+    return plain[:33] + struct.pack(">I", len(content)) + chunk + struct.pack(">I", zlib.crc32(chunk)) + plain[33:]
+
+
+@pytest.mark.parametrize("full_range", [True, False])
+@pytest.mark.parametrize("curve", hdr.CURVES)
+def test_a_png_is_tone_mapped(curve, full_range):
+    signal = encoded(curve) if full_range else (256 * (16 + 219 * (encoded(curve) / 65535))).round().astype(np.uint16)
+    codes = bytes([BT_2020, curve, 0, full_range])
+    np.testing.assert_allclose(decode.read_photo(png_with(signal, b"cICP", codes))[32, 16::32], COLOURS, atol=1)
+    shallow = png_with((signal >> 8).astype(np.uint8), b"cICP", codes)
+    np.testing.assert_allclose(decode.read_photo(shallow)[32, 16::32], COLOURS, atol=6)
+
+
+def test_a_png_that_names_srgb_is_left_as_it_is():
+    plain = COLOURS[None].astype(np.uint8)
+    np.testing.assert_array_equal(decode.read_photo(png_with(plain, b"cICP", bytes([1, 13, 0, 1]))), plain)
+
+
+def test_a_colour_profile_may_name_the_hdr_curve():
+    tag = b"cicp" + bytes([0, 0, 0, 0, P3, hdr.PQ, 0, 1])
+    profile = bytes(128) + struct.pack(">I4sII", 1, b"cicp", 144, len(tag)) + tag
+    content = png_with(encoded(hdr.PQ, P3), b"iCCP", b"HDR\0\0" + zlib.compress(profile))
+    np.testing.assert_allclose(decode.read_photo(content)[32, 16::32], COLOURS, atol=1)

@@ -5,18 +5,17 @@ import errno
 import functools
 import io
 import os
+import re
 import struct
 import threading
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import cv2
 import numpy as np
 import pillow_heif
-from jaxtyping import UInt8
-from PIL import ExifTags, Image, ImageCms
+from jaxtyping import UInt8, UInt16
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
 from faceage_jax.errors import UserError
 from faceage_jax.faces import hdr
@@ -27,7 +26,7 @@ Photo = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Im
 MAX_PIXELS = 250_000_000
 _PIXELS_IN_FLIGHT = 150_000_000  # Over all threads. Each takes up to 15 bytes on its way.
 _LEAST_REDUCED_SIDE = 4000  # A JPEG is decoded at a half or a quarter of its size if that leaves this much.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,11 +37,8 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 1_000_000} megapixels"
-
-pillow_heif.register_heif_opener()
-# Pillow's own limit is below what phones take.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+_SATURATED = 0.97  # Of a sensor's range. Values that end this near its top show which range that is.
+_opencv_log = threading.Lock()
 
 
 class UnreadablePhoto(UserError):
@@ -93,18 +89,27 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
         return
     with contextlib.ExitStack() as held:
         with _as_unreadable():
-            image = photo if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
+            file, image = (None, photo) if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
             _check_size(image.width, image.height)
-            width, own = image.width, image is not photo  # A caller's image is left as it is.
-            deep = own and ";16" in str(getattr(image, "tile", "")) and image.mode in ("RGB", "RGBA")
-            if own and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
+            width = image.width
+            if file and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
                 image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
             reduction = width / image.width
             held.enter_context(_budget.holding(image.width * image.height))
-            pixels = _to_rgb(_upright(_in_full_depth(image, photo) if deep else image), image.info.get("icc_profile"))
-            curve, primaries = _coding(image, photo)
-            pixels = hdr.tone_mapped(pixels, curve, primaries) if curve in hdr.CURVES else pixels
+            pixels = _srgb_pixels(image, file)
         yield Decoded(pixels, reduction)
+
+
+@contextlib.contextmanager
+def quiet_opencv() -> Iterator[None]:
+    """Hides OpenCV's warnings during one call. Its log level is shared by the whole process, so it is put back."""
+    with _opencv_log:
+        level = cv2.utils.logging.getLogLevel()
+        cv2.utils.logging.setLogLevel(min(level, cv2.utils.logging.LOG_LEVEL_ERROR))
+        try:
+            yield
+        finally:
+            cv2.utils.logging.setLogLevel(level)
 
 
 def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rgb:
@@ -131,17 +136,34 @@ def bulk(photo: object) -> float:
     """The share of the pixels in flight that a photo takes while it waits."""
     if isinstance(photo, Image.Image):
         return photo.width * photo.height / _PIXELS_IN_FLIGHT
-    return (
-        (photo.size if isinstance(photo, np.ndarray) else len(photo) if isinstance(photo, bytes) else 0)
-        / 3
-        / _PIXELS_IN_FLIGHT
-    )
+    size = photo.size if isinstance(photo, np.ndarray) else len(photo) if isinstance(photo, bytes) else 0
+    return size / 3 / _PIXELS_IN_FLIGHT
 
 
-def _opened(source: str | os.PathLike[str] | bytes) -> Image.Image:
+@contextlib.contextmanager
+def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[tuple[IO[bytes], Image.Image]]:
     if source == b"":
         raise UnreadablePhoto("empty; rewind a file that has been read")
-    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as given:
+        file = given if given.seekable() else io.BytesIO(given.read())
+        with _identified(file) as image:
+            yield file, image
+
+
+def _identified(file: IO[bytes]) -> Image.Image:
+    """Reads an image's header.
+
+    `Image.open` would need two changes to the whole process: a size limit that admits phone photos, and a HEIF plugin.
+    """
+    Image.init()
+    start = file.read(16)
+    plugins = [Image.OPEN[name] for name in _FORMATS if name in Image.OPEN]
+    for plugin, accepts in [*plugins, (pillow_heif.HeifImageFile, pillow_heif.is_supported)]:
+        if accepts and accepts(start) is True:
+            file.seek(0)
+            with contextlib.suppress(SyntaxError):
+                return plugin(file, "")
+    raise UnreadablePhoto("not a JPEG, PNG, WebP, TIFF, HEIC, AVIF or other known image")
 
 
 def _check_size(width: int, height: int) -> None:
@@ -153,10 +175,8 @@ def _check_size(width: int, height: int) -> None:
 def _as_unreadable() -> Iterator[None]:
     try:
         yield
-    except Image.DecompressionBombError as error:
-        raise UnreadablePhoto(_TOO_LARGE) from error
-    except Image.UnidentifiedImageError as error:
-        raise UnreadablePhoto("not a JPEG, PNG, WebP, TIFF, HEIC, AVIF or other known image") from error
+    except Image.DecompressionBombError as error:  # The WebP and GIF plugins apply Pillow's limit themselves.
+        raise UnreadablePhoto("larger than Pillow's limit for this format; save it as a JPEG or a PNG") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, AssertionError, struct.error) as error:
         unopened = isinstance(error, OSError) and error.filename
         reason = why_unopened(error) if unopened else f"truncated or damaged image ({str(error).strip()!s:.100})"
@@ -173,6 +193,27 @@ def why_unopened(error: Exception) -> str:
     return f"cannot be opened ({getattr(error, 'strerror', error)})"
 
 
+def _srgb_pixels(image: Image.Image, file: IO[bytes] | None) -> Rgb:
+    """`file` is the image's source, or None for an image that the caller opened."""
+    coding, profile = _hdr_coding(image, file), image.info.get("icc_profile")
+    deep = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
+    tags = dict(getattr(image, "tag_v2", {}))
+    if file and isinstance(image, TiffImagePlugin.TiffImageFile):  # Allocating it here skips Pillow's own size limit.
+        image.im = Image.new(image.mode, (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]), None).im
+    image = _upright(image)
+    # Pillow keeps only the top byte of 16-bit colour, which is too coarse for HDR and for a range of under 16 bits.
+    needs_all_bits = deep and (image.mode == "RGB" if coding else np.max(image.getextrema()[:3]) < 64)
+    values = _16_bit_colour(file) if file and needs_all_bits else None
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        values = np.asarray(image).clip(0, 65535).astype(np.uint16, copy=False)
+    if coding:
+        signal = _to_rgb(image, None) if values is None else values
+        return hdr.tone_mapped(signal if signal.ndim == 3 else np.dstack([signal] * 3), *coding)
+    if values is not None:
+        image = Image.fromarray((values >> _bits_used(values, tags) - 8).astype(np.uint8))
+    return _to_rgb(image, profile)
+
+
 def _upright(image: Image.Image) -> Image.Image:
     # Not `ImageOps.exif_transpose`: it writes the EXIF back, which fails on any camera's mistyped tag.
     image.load()  # First, because TIFF and HEIC turn themselves as they load, and then drop the tag.
@@ -182,41 +223,60 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _coding(image: Image.Image, source: Photo) -> tuple[int, int]:
-    """The curve and the primaries that a HEIC or an AVIF names in place of a colour profile, or zeros."""
-    if image.info.get("icc_profile"):
-        return 0, 0
-    if image.format == "AVIF" and isinstance(source, str | os.PathLike | bytes):  # Pillow does not pass them on.
+def _hdr_coding(image: Image.Image, file: IO[bytes] | None) -> tuple[int, int, bool] | None:
+    """The transfer curve, the primaries and whether the range is full, if the image says that it is HDR."""
+    primaries, curve, full_range = 0, 0, 1
+    if file and image.format == "PNG" and (chunk := _png_chunk(file, b"cICP")):  # It overrides a colour profile.
+        primaries, curve, _, full_range = chunk
+    elif profile := image.info.get("icc_profile"):
+        if isinstance(profile, bytes) and (tag := re.search(rb"cicp\0{4}(.{4})", profile, re.DOTALL)):
+            primaries, curve, *_ = tag[1]
+    elif file and image.format == "AVIF":  # Pillow does not pass the codes on.
         import av  # Every input process loads this module, and none needs FFmpeg.
 
-        content = source if isinstance(source, bytes) else Path(source).read_bytes()
-        with contextlib.suppress(av.FFmpegError, IndexError), av.open(io.BytesIO(content), "r", "mov") as container:
+        file.seek(0)
+        with contextlib.suppress(av.FFmpegError, IndexError), av.open(io.BytesIO(file.read()), "r", "mov") as container:
             codec = container.streams.video[0].codec_context
-            return codec.color_trc, codec.color_primaries
-    named = image.info.get("nclx_profile") or {}
-    return named.get("transfer_characteristics", 0), named.get("color_primaries", 0)
+            primaries, curve = codec.color_primaries, codec.color_trc
+    elif named := image.info.get("nclx_profile"):
+        primaries, curve = named["color_primaries"], named["transfer_characteristics"]
+    return (curve, primaries, bool(full_range)) if curve in hdr.CURVES else None
 
 
-def _in_full_depth(image: Image.Image, source: Photo) -> Image.Image:
-    """Of 16-bit colour Pillow keeps the top byte, which is next to nothing where a camera filled only 12 bits."""
-    if np.max(image.getextrema()[:3]) >= 64:
-        return image
-    content = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else np.fromfile(str(source), np.uint8)
-    values = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)  # This turns it upright as well.
-    return image if values is None else _to_8_bits(values)
+def _png_chunk(file: IO[bytes], name: bytes) -> bytes:
+    """The content of a chunk that comes before the pixels, or nothing. Pillow drops chunks that it does not know."""
+    file.seek(8)
+    while len(header := file.read(8)) == 8 and header[4:] != b"IDAT":
+        length = int.from_bytes(header[:4])
+        if header[4:] == name:
+            return file.read(length)
+        file.seek(length + 4, os.SEEK_CUR)
+    return b""
 
 
-def _to_8_bits(values: np.ndarray) -> Image.Image:
-    """They are taken to have the fewest of 8, 10, 12, 14 and 16 bits that hold them all."""
-    bits = next((bits for bits in (8, 10, 12, 14) if values.max() < 1 << bits), 16)
-    return Image.fromarray((values.clip(0, 65535) >> bits - 8).astype(np.uint8))
+def _16_bit_colour(file: IO[bytes]) -> UInt16[np.ndarray, "height width 3"] | None:
+    file.seek(0)
+    with quiet_opencv():  # OpenCV turns the image upright as well.
+        return cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+
+
+def _bits_used(values: UInt16[np.ndarray, "..."], tiff_tags: dict[int, Any]) -> int:
+    """How many of 16 bits the camera used. Small values alone do not tell, because a dark photo has them too."""
+    top = int(values.max())
+    bits = next(bits for bits in (8, 10, 12, 14, 16) if top < 1 << bits)
+    stated_top = int(np.max(tiff_tags.get(ExifTags.Base.MaxSampleValue, 0)))
+    for stated in (stated_top.bit_length(), int(np.max(tiff_tags.get(ExifTags.Base.BitsPerSample, 0)))):
+        if bits <= stated < 16:
+            return stated
+    if bits in (8, 16):  # As 16 bits, values under 256 would all be black.
+        return bits
+    from_8_bits = not (values % 257).any() or not (values % 256).any()
+    return bits if top >= _SATURATED * (1 << bits) and not from_8_bits else 16
 
 
 def _to_rgb(image: Image.Image, profile: bytes | None) -> Rgb:
     if image.mode == "F":
         raise UnreadablePhoto("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-        image = _to_8_bits(np.asarray(image))
     if image.has_transparency_data:  # Pixels under full transparency can hold anything.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode not in ("RGB", "L", "CMYK"):

@@ -20,17 +20,17 @@ _STRIP = 200_000  # Values at a time, so that the floats stay in the cache.
 
 
 def tone_mapped(
-    signal: UInt[np.ndarray, "height width 3"], curve: int, primaries: int
+    signal: UInt[np.ndarray, "height width 3"], curve: int, primaries: int, full_range: bool = True
 ) -> UInt8[np.ndarray, "height width 3"]:
-    """`signal` is RGB that spans its type."""
+    """Converts HDR to sRGB. `signal` is RGB that spans its type, or without `full_range` 16 to 235 parts of 256."""
+    to_light = _light(curve, np.iinfo(signal.dtype).max, full_range)
     strips = np.array_split(signal, 1 + signal.size // _STRIP)
-    return np.concatenate([_strip_mapped(strip, curve, primaries) for strip in strips if len(strip)])
+    return np.concatenate([_strip_mapped(to_light[strip], curve, primaries) for strip in strips if len(strip)])
 
 
 def _strip_mapped(
-    signal: UInt[np.ndarray, "rows width 3"], curve: int, primaries: int
+    light: Float[np.ndarray, "rows width 3"], curve: int, primaries: int
 ) -> UInt8[np.ndarray, "rows width 3"]:
-    light = _light(curve, np.iinfo(signal.dtype).max)[signal]
     if curve == HLG:  # It holds the scene's light, to which a display of 1,000 nits adds contrast.
         light *= 1000 / _WHITE * (light @ _LUMINANCE) ** 0.2
     if matrix := _TO_SRGB_PRIMARIES.get(primaries):
@@ -41,8 +41,9 @@ def _strip_mapped(
 
 
 @functools.cache
-def _light(curve: int, top: int) -> Float[np.ndarray, " top+1"]:
-    signal = np.arange(top + 1) / top
+def _light(curve: int, top: int, full_range: bool) -> Float[np.ndarray, " top+1"]:
+    codes = np.arange(top + 1)
+    signal = codes / top if full_range else ((codes * 256 / (top + 1) - 16) / 219).clip(0, 1)
     if curve == HLG:
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
         return np.where(signal <= 0.5, signal**2 / 3, bright).astype(np.float32)

@@ -38,7 +38,7 @@ def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
 
 
 def found_sideways(yunet: YuNet, photo: Rgb, hint: Detection) -> Detection | None:
-    """The face that lies on its side where YuNet gave only a hint, if there is one. Two quick looks reject most hints."""
+    """The sideways face at a weak detection, if there is one. Two quick looks reject most hints."""
     around = _Surroundings(yunet, photo, hint)
     for degrees in (90, 270):
         if (seen := around.look(hint, degrees)) and seen.score >= _HUMAN:

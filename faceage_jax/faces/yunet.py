@@ -15,11 +15,14 @@ from faceage_jax import hub
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import TEMPLATE, Landmarks, similarity
 from faceage_jax.faces.box import Box
-from faceage_jax.faces.decode import Rgb
+from faceage_jax.faces.decode import Rgb, quiet_opencv
 
-HUB_REPO = "opencv/face_detection_yunet"
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
-SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+PUBLISHED = hub.Published(
+    "opencv/face_detection_yunet",
+    sha256="8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
+    revision="3cc26e7f1014a5ee5d74a42acee58bafc9d0a310",
+)
 
 # Scores. Below POSSIBLE a detection is only a hint, which is all that many sideways faces give.
 _HINT, POSSIBLE, LIKELY = 0.1, 0.55, 0.75
@@ -63,7 +66,6 @@ class YuNet:
         self._path = _find_weights(path or os.environ.get("FACEAGE_DETECTOR"))
         self.sha256 = hub.sha256_of(self._path)
         self._per_thread = threading.local()
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
         try:
             self._network("passes")
         except cv2.error as error:
@@ -132,7 +134,8 @@ class YuNet:
     def _network(self, use: str) -> cv2.FaceDetectorYN:
         if not hasattr(self._per_thread, use):
             score = _HINT if use == "passes" else POSSIBLE
-            setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), score))
+            with quiet_opencv():  # OpenCV 5 warns about a setting that it makes itself.
+                setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), score))
         return getattr(self._per_thread, use)
 
 
@@ -154,11 +157,8 @@ def _tile_starts(length: int) -> range:
 
 def _find_weights(named: str | os.PathLike[str] | None) -> Path:
     remedy = f"Get {HUB_FILE} from the OpenCV Zoo and name it with --detector or FACEAGE_DETECTOR."
-    if named:
-        if not Path(named).is_file():
-            raise UserError(f"The face detector {named} does not exist. {remedy}")
-        return Path(named)
-    path = hub.download(HUB_REPO, HUB_FILE, remedy=remedy)
-    if hub.sha256_of(path) != SHA256:
-        raise UserError(f"The downloaded face detector {path} has the wrong SHA-256. {remedy}")
-    return path
+    if not named:
+        return hub.checked_file(PUBLISHED, HUB_FILE, remedy)
+    if not Path(named).is_file():
+        raise UserError(f"The face detector {named} does not exist. {remedy}")
+    return Path(named)

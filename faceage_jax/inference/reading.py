@@ -10,6 +10,7 @@ import numpy as np
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.errors import UserError
+from faceage_jax.faces.quality import CUT_OFF
 from faceage_jax.faces.sightings import Sighting
 from faceage_jax.inference.answers import NO_FACE, POOR, UNLIKE, UNSTEADY
 from faceage_jax.models.model import Examined
@@ -44,6 +45,7 @@ def age_fields(model: SavedModel, sightings: list[Sighting], examined: Examined,
     ]
     doubts = {
         NO_FACE: [seen.found is False for seen in sightings],
+        CUT_OFF: [seen.unfit == CUT_OFF for seen in sightings],
         POOR: np.greater(widenings, 1),
         UNLIKE: model.familiarity.unlike(Looks(examined.embedding, np.array([seen.thumbnail for seen in sightings]))),
     }
