@@ -6,8 +6,9 @@ import math
 from faceage_jax.data import shards
 from faceage_jax.data.dataset import Description, Row
 from faceage_jax.data_prep.source import BadLabel, Photo, Problem
-from faceage_jax.faces import choose, decode
+from faceage_jax.faces import choose, decode, quality
 from faceage_jax.faces.align import Landmarks
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.detect import Detector
 
 
@@ -26,7 +27,7 @@ class Cutter:
 
     def _cut(self, photo: Photo, pixels: decode.Rgb) -> tuple[Row, bytes]:
         alignment, row, landmarks = self.description.alignment, photo.row, None
-        boxed = _within(pixels, photo.box) if photo.box else pixels
+        boxed = _within(pixels, Box(*photo.box)) if photo.box else pixels
         if alignment.method == "auto":
             landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
             row = dataclasses.replace(row, face_found=landmarks is not None)
@@ -34,23 +35,26 @@ class Cutter:
 
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
         assert self.detector
-        if box := photo.box:
-            if not (faces := choose.faces_in_box(self.detector, pixels, box)):
-                raise BadLabel("no face found in the box (boxes are in pixels of the photo as EXIF turns it)")
-            face = choose.clearly_dominant(faces, lambda face: choose.fit(face, box))
+        box = photo.box and Box(*photo.box)
+        found = choose.faces_in_box(self.detector, pixels, box) if box else self.detector.main_faces(pixels)
+        if self.description.public:  # A published test part never shrinks.
+            return choose.most_central(found, pixels).landmarks if found else None
+        if not found and box:
+            raise BadLabel("no face found in the box (boxes are in pixels of the photo as EXIF turns it)")
+        if not found:
+            raise BadLabel("no face found (--align=none takes photos as they are)")
+        if not (faces := [face for face in found if face.human]):
+            raise BadLabel(quality.NOT_HUMAN)
+        if box:
+            face = choose.clearly_dominant(faces, lambda face: face.box.iou(box))
         else:
-            faces = self.detector.main_faces(pixels)
-            if self.description.public:  # A published test part never shrinks.
-                return choose.most_central(faces, pixels).landmarks if faces else None
-            if not faces:
-                raise BadLabel("no face found (--align=none takes photos as they are)")
             face = faces[0] if photo.row.age is None else choose.clearly_dominant(faces)
         if face is None:
             raise BadLabel(f"ambiguous ({len(faces)} faces and none dominates; crop or box the labelled one)")
         return face.landmarks
 
 
-def _within(pixels: decode.Rgb, box: choose.Box) -> decode.Rgb:
+def _within(pixels: decode.Rgb, box: Box) -> decode.Rgb:
     x1, y1, x2, y2 = (max(0, math.floor(edge)) for edge in box)
     height, width = pixels.shape[:2]
     if not (min(x2, width) > x1 >= x2 - 4 * width and min(y2, height) > y1 >= y2 - 4 * height):

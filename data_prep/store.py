@@ -111,7 +111,7 @@ def _digested(photo: Photo) -> Photo | Problem:
     except (OSError, ValueError) as error:
         return Problem(photo.where, photo.row.path, decode.why_unopened(error))
     if photo.box:  # Two boxes in one photo are two faces.
-        digest.update(repr(photo.box).encode())
+        digest.update(repr(tuple(photo.box)).encode())
     return dataclasses.replace(photo, row=dataclasses.replace(photo.row, digest=digest.hexdigest()[:24]))
 
 

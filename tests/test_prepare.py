@@ -18,6 +18,8 @@ from faceage_jax.data_prep import prepare as library
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import read_photo
+from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.quality import NOT_HUMAN
 
 
 @pytest.fixture
@@ -295,6 +297,21 @@ def test_own_photos_need_one_clear_face(prepare, tmp_path, real_data):
     assert "row 3: two.jpg: ambiguous" in err and "row 4: none.jpg: no face found" in err
     assert [row.path for row in opened(tmp_path).rows] == ["one.jpg"]
     assert prepare(tmp_path / "photos.csv", "--align=auto")[0] == 2
+
+
+def test_animals_are_left_out_of_own_photos_but_not_of_a_public_set(tmp_path, real_data):
+    photos = [*sorted((real_data / "animals").iterdir())[:4], real_data / "FGNET/images/001A22.JPG"]
+    (tmp_path / "photos").mkdir()
+    copies = [shutil.copy(photo, tmp_path / f"photos/{number}_Ann_30_f.jpg") for number, photo in enumerate(photos)]
+    own = library.prepare(
+        "folders", tmp_path / "photos", data_dir=tmp_path, name="own", unlabelled=True, max_bad_percent=90
+    )
+    skipped = [copy.name for copy in copies if not any(face.human for face in Detector().all_faces(read_photo(copy)))]
+    assert len(skipped) >= 3
+    assert sorted((path, reason) for _, path, reason in own.summary["left_out"]) == [
+        (name, NOT_HUMAN) for name in skipped
+    ]
+    assert library.prepare("agedb", tmp_path / "photos", data_dir=tmp_path).summary["kept"] == 5
 
 
 def test_a_public_set_keeps_a_picture_without_a_face(tmp_path, real_data):

@@ -7,7 +7,8 @@ import numpy as np
 
 from faceage_jax.data import degrade
 from faceage_jax.errors import UserError
-from faceage_jax.faces.align import Box, with_crop_margin
+from faceage_jax.faces.align import with_crop_margin
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 

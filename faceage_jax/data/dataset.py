@@ -137,7 +137,7 @@ def folder_of(name: str, root: epath.Path) -> epath.Path:
 def open_dataset(name: str, root: epath.Path) -> Dataset:
     folder = folder_of(name, root)
     if not (folder / _MANIFEST).exists():
-        prepared = {path.name for path in _children(root) if (path / _MANIFEST).exists()} | {"demo"}
+        prepared = {path.name for path in files.children(root) if (path / _MANIFEST).exists()} | {"demo"}
         raise UserError(
             f"No data set named {name!r} is prepared in {root} (there: {', '.join(sorted(prepared))}). "
             "Run `faceage prepare` first, or point --data_dir or FACEAGE_DATA_DIR at the right folder."
@@ -294,12 +294,7 @@ def remove_unused_shards(folder: epath.Path, current: str) -> None:
 
 
 def _shard_folders(folder: epath.Path) -> list[epath.Path]:
-    return [path for path in _children(folder) if re.match(_SHARDS, path.name)]
-
-
-def _children(folder: epath.Path) -> list[epath.Path]:
-    """Not `glob`, which reads the folder's own name as a pattern too."""
-    return list(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in files.children(folder) if re.match(_SHARDS, path.name)]
 
 
 def _inherited(folder: epath.Path, fingerprint: str) -> str:

@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from faceage_jax.faces.align import Box, resize
+from faceage_jax.faces.align import resize
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 _PAPER = np.array([1.08, 0.97, 0.78])  # The tint of an old print.
@@ -45,7 +46,7 @@ def compressed(picture: Rgb, random: Generator) -> Rgb:
 def with_other_surroundings(face: Rgb, tight: Box, random: Generator) -> Rgb:
     """Outside about `tight`: black, as aligning leaves it around a cropped face, or soft patches of colour."""
     inward = random.uniform(0, 0.08, 4) * (1, 1, -1, -1)
-    left, top, right, bottom = ((tight + inward).clip(0, 1) * len(face)).round().astype(int)
+    left, top, right, bottom = (np.add(tight, inward).clip(0, 1) * len(face)).round().astype(int)
     patches = random.uniform(0, 255, (5, 5, 1)) * random.uniform(0.7, 1, (5, 5, 3)) * (random.random() < 0.7)
     changed = resize(_as_pixels(patches), len(face))
     changed[top:bottom, left:right] = face[top:bottom, left:right]

@@ -114,7 +114,7 @@ def _weight_file(init: str, architecture: Architecture) -> tuple[str, Path] | No
             f"Download model.safetensors from https://huggingface.co/{init} and pass init=PATH, "
             "or pass init=random to train from scratch."
         )
-        pinned = published and init == published.repo and published.revision
+        pinned = published and init == published.repo and published.sha256
         return init, hub.checked_weights(published) if published and pinned else hub.download(
             init, hub.WEIGHTS, remedy=remedy
         )
