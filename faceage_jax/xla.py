@@ -8,16 +8,23 @@ COMPILATION_CACHE = "~/.cache/faceage/compiled"
 _MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
-def compiler_options() -> dict[str, str]:
-    """For `jax.jit`. On a CPU, convolutions go to Eigen, which runs ours two to three times as fast as YNNPACK."""
-    import jax
-
-    on_cpu = {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
-        # This pass drops barriers early, after which XLA undoes `jax.checkpoint` and stores everything.
-        "xla_disable_hlo_passes": "cse_barrier_expander",
-    }
-    return on_cpu if jax.default_backend() == "cpu" else {}
+def compiler_options(platform: str = "cpu") -> dict[str, str | bool]:
+    """The options that every program of ours is compiled with, in real runs and in `faceage plan` alike."""
+    if platform == "gpu":
+        return {
+            # Triton's matrix products can fail to compile for our shapes, and take long to tune. cuBLAS does neither.
+            "xla_gpu_enable_triton_gemm": False,
+            # This pass copies all gradients into one buffer and out again. NCCL can reduce them where they are.
+            "xla_disable_hlo_passes": "all-reduce-contiguous",
+        }
+    if platform == "cpu":
+        return {
+            # Convolutions go to Eigen, which runs ours two to three times as fast as YNNPACK.
+            "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+            # This pass drops barriers early, after which XLA undoes `jax.checkpoint` and stores everything.
+            "xla_disable_hlo_passes": "cse_barrier_expander",
+        }
+    return {}
 
 
 def dispatch_in_turn() -> None:

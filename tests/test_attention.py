@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import normal
 
+from faceage_jax.models import target
 from faceage_jax.models.backbones.abc_branch import RelativeAttention, head_overlap
 from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
 from faceage_jax.models.backbones.swin import WindowAttention
@@ -43,30 +44,37 @@ def slow_attention(qkv, heads, shifted, position):
     return out.reshape(side, side, -1)
 
 
-def run(layer, x):
-    return np.asarray(nnx.jit(lambda layer, x: layer(x))(layer, x))
+def run(platform, layer, *inputs):
+    return np.asarray(jax.jit(target.traced_for(lambda layer, *inputs: layer(*inputs), platform))(layer, *inputs))
 
 
+def standardised(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize(("side", "shifted"), MAPS)
-def test_swin_attention(side, shifted):
+def test_swin_attention(side, shifted, platform):
     layer = WindowAttention(8, 2, Windows.over(side, shifted), "float32", nnx.Rngs(0))
     table, weights, centre = normal(0, *layer.position_bias.shape), normal(1, 8, 24) / 2, min(side, 7) - 1
     layer.position_bias.set_value(table)
     layer.qkv.kernel.set_value(weights)
     layer.proj.kernel.set_value(np.eye(8, dtype=np.float32))
     x = normal(2, 2, side, side, 8)
-    expected = slow_attention(x[1] @ weights, 2, shifted, lambda q, head, dy, dx: table[centre - dy, centre - dx, head])
-    np.testing.assert_allclose(run(layer, x)[1], expected, atol=2e-5)
+    qkv = standardised(x[1]) @ weights
+    expected = slow_attention(qkv, 2, shifted, lambda q, head, dy, dx: table[centre - dy, centre - dx, head])
+    np.testing.assert_allclose(run(platform, layer, x, LayerNorm(8))[1], expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize(("side", "shifted"), MAPS)
-def test_abc_relative_logits(side, shifted):
+def test_abc_relative_logits(side, shifted, platform):
     layer = RelativeAttention(8, 3, 4, Windows.over(side, shifted), "float32", nnx.Rngs(0))
     rows, columns, weights = (np.asarray(p[...]) for p in (layer.row_offsets, layer.column_offsets, layer.qkv.kernel))
     x = normal(2, 2, side, side, 8)
-    normed = (x[1] - x[1].mean(-1, keepdims=True)) / np.sqrt(x[1].var(-1, keepdims=True) + 1e-5)
+    normed = standardised(x[1])
     expected = slow_attention(normed @ weights, 3, shifted, lambda q, _, dy, dx: q @ (rows[6 + dy] + columns[6 + dx]))
-    np.testing.assert_allclose(run(layer, x)[1], expected, atol=2e-5)
+    np.testing.assert_allclose(run(platform, layer, x)[1], expected, atol=2e-5)
 
 
 @given(st.integers(0, 1000), st.sampled_from([1e-20, 1.0, 1e15]))

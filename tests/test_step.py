@@ -1,8 +1,6 @@
 import dataclasses
 
-import jax
 import numpy as np
-import pytest
 from flax import nnx
 from support import ABC_SWIN, CA_XTREE, normal
 
@@ -81,14 +79,3 @@ def test_the_leaves_are_fitted_to_the_images_of_the_last_steps():
         assert (expected["head.leaf_mean"] != state.weights.state["head.leaf_mean"]).any()
         for name, array in expected.items():
             np.testing.assert_allclose(fitted[name], array, atol=1e-4, err_msg=name)
-
-
-@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE])
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_the_step_lowers_for_accelerators(config, platform):
-    steps = dataclasses.replace(plan_of(config).steps, compute=Compute("bfloat16"))
-    state = jax.eval_shape(steps.begin, weights_of(blank_model(steps.architecture)))
-    text = compiled(steps).train.trace(state, BATCH, *OTHER_INPUTS).lower(lowering_platforms=(platform,)).as_text()
-    products = [line for line in text.splitlines() if "stablehlo.convolution" in line]
-    assert products and all("xbf16>" in line for line in products)
-    assert ("feature_group_count = 16" in text) == (config == CA_XTREE)

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from faceage_jax import wording, xla
+from faceage_jax import wording
 from faceage_jax.errors import UserError
+from faceage_jax.models import target
 
 Tree = TypeVar("Tree")
 
@@ -19,7 +20,11 @@ Tree = TypeVar("Tree")
 @functools.cache
 def all_devices() -> Mesh:
     # Host by host, so that host h holds the h-th slice of a batch.
-    return Mesh(np.array(sorted(jax.devices(), key=lambda device: (device.process_index, device.id))), ("data",))
+    return over(sorted(jax.devices(), key=lambda device: (device.process_index, device.id)))
+
+
+def over(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices), (target.BATCH_AXIS,))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -27,14 +32,13 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def by_batch(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec("data"))
+    return NamedSharding(mesh, PartitionSpec(target.BATCH_AXIS))
 
 
 def jit(function: Callable[..., Any], mesh: Mesh, batches: tuple[bool, ...] = (), **options: Any) -> Any:
     """`batches` marks the arguments that are sharded. All else, results too, is on every device."""
     inputs = tuple(by_batch(mesh) if sharded else replicated(mesh) for sharded in batches) or replicated(mesh)
-    options |= {"in_shardings": inputs, "out_shardings": replicated(mesh), "compiler_options": xla.compiler_options()}
-    return jax.jit(function, **options)
+    return target.jit(function, mesh, in_shardings=inputs, out_shardings=replicated(mesh), **options)
 
 
 def replicate(tree: Tree) -> Tree:

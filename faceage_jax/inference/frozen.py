@@ -11,17 +11,18 @@ import jax
 import numpy as np
 import tqdm
 
-from faceage_jax import files, parallel, wording, xla
+from faceage_jax import files, parallel, wording
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import hosts, interrupts, mesh
 from faceage_jax.errors import Preempted
+from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, frozen_names, model_with
 from faceage_jax.stored.feature_cache import FeatureCache
 
-REVISION = 1  # Change it with anything that changes what one of our backbones computes from given weights.
+REVISION = 2  # Change it with anything that changes what one of our backbones computes from given weights.
 _MEMORY = 2 << 30  # Bytes of features to hold. The rest are read from the disk for each batch.
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ class FrozenFeatures:
 
     @functools.cached_property
     def _alone(self) -> Callable[[np.ndarray], Any]:
-        compiled = jax.jit(self._function, compiler_options=xla.compiler_options())
+        compiled = target.jit(self._function)
         return functools.partial(compiled, jax.device_put(self._arrays, jax.local_devices()[0]))
 
     @functools.cached_property

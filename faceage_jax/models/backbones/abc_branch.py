@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models import target
 from faceage_jax.models.interface import FeatureMap, Table
+from faceage_jax.models.layers import padded_attention
 from faceage_jax.models.layers.attention import Heads, Logits, attend, split_heads
 from faceage_jax.models.layers.basic import Dense, convolution
 from faceage_jax.models.layers.norms import LayerNorm
@@ -47,13 +49,20 @@ class RelativeAttention(nnx.Module):
         )
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
+        if target.platform() == "gpu":
+            rows, columns = self._offset_vectors()
+            offsets = jnp.concatenate([rows.repeat(len(rows), 0), jnp.tile(columns, (len(rows), 1, 1))], 1)
+            return padded_attention.attend(self.norm.then(self.qkv, x), self.heads, self.windows, offsets=offsets)
         q, k, v = split_heads(self.qkv(self.windows.partition(self.norm(x))), self.heads)
         return self.windows.merge(attend(q, k, v, self._position_logits(q), self.windows.mask()))
 
+    def _offset_vectors(self) -> tuple[Float[Array, "size size dim"], Float[Array, "size size dim"]]:
+        """For each pair of rows, and each pair of columns, of a window."""
+        offsets = self.windows.offsets() + WINDOW - self.windows.size
+        return self.row_offsets[offsets], self.column_offsets[offsets]
+
     def _position_logits(self, q: Heads) -> Logits:
-        size = self.windows.size
-        offsets = self.windows.offsets() + WINDOW - size
-        rows, columns = self.row_offsets[offsets], self.column_offsets[offsets]
+        size, (rows, columns) = self.windows.size, self._offset_vectors()
         vectors = rows[:, None, :, None] + columns[None, :, None, :]
         return jnp.einsum("bwhid,ijd->bwhij", q, vectors.reshape(size**2, size**2, -1).astype(q.dtype))
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 from faceage_jax.errors import UserError
 from faceage_jax.hub import Published
+from faceage_jax.models import target
 from faceage_jax.models.backbones import resnext_weights
 from faceage_jax.models.interface import (
     Backbone,
@@ -97,8 +98,15 @@ class Bottleneck(nnx.Module):
         if self.attention is not None:
             y = self.attention(y)
         if self.projects:
-            x = self.shortcut_bn(self.shortcut(x[:, :: self.stride, :: self.stride]), frozen)
+            x = self.shortcut_bn(self._strided_shortcut(x), frozen)
         return nnx.relu(x + y)
+
+    def _strided_shortcut(self, x: FeatureMap) -> FeatureMap:
+        if self.stride == 1 or target.platform() == "cpu":
+            return self.shortcut(x[:, :: self.stride, :: self.stride])
+        # A strided slice before a matrix product aborts XLA's GPU compiler.
+        kernel, strides = self.shortcut.kernel[...].astype(x.dtype)[None, None], (self.stride, self.stride)
+        return jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
     def _grouped(self, x: FeatureMap, frozen: bool) -> FeatureMap:
         normalise = self.bn1.fitted_to(x, frozen)
@@ -107,7 +115,7 @@ class Bottleneck(nnx.Module):
             return self.conv2(nnx.relu(normalise(x)))
 
         # A CPU's backward pass copies this input into another layout anyway, and would do so early and hold the copy.
-        return (jax.checkpoint(convolve) if jax.default_backend() == "cpu" and not frozen else convolve)(x)
+        return (jax.checkpoint(convolve) if target.platform() == "cpu" and not frozen else convolve)(x)
 
 
 class ResNeXt(Backbone):

@@ -9,7 +9,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models import target
 from faceage_jax.models.interface import Compute, FeatureMap, Keys, Link, Table, fold_in, follow
+from faceage_jax.models.layers import padded_attention
 from faceage_jax.models.layers.attention import attend, split_heads
 from faceage_jax.models.layers.basic import Dense, dropout, gelu, pad_to_multiple, run_block
 from faceage_jax.models.layers.norms import LayerNorm
@@ -55,8 +57,12 @@ class WindowAttention(nnx.Module):
         span = 2 * windows.size - 1
         self.position_bias = Table(0.02 * jax.random.normal(rngs.params(), (span, span, heads)))
 
-    def __call__(self, x: FeatureMap) -> FeatureMap:
-        q, k, v = split_heads(self.qkv(self.windows.partition(x)), self.heads)
+    def __call__(self, x: FeatureMap, norm: LayerNorm) -> FeatureMap:
+        """Attends over `norm(x)`."""
+        if target.platform() == "gpu":
+            qkv = norm.then(self.qkv, x)
+            return self.proj(padded_attention.attend(qkv, self.heads, self.windows, bias=self._bias()[0, 0]))
+        q, k, v = split_heads(self.qkv(self.windows.partition(norm(x))), self.heads)
         return self.windows.merge(self.proj(attend(q, k, v, self._bias(), self.windows.mask())))
 
     def _bias(self) -> Float[Array, "1 1 heads tokens tokens"]:
@@ -78,8 +84,8 @@ class Block(nnx.Module):
         self.fc2 = Dense(4 * width, width, dtype, rngs)
 
     def __call__(self, x: FeatureMap, keys: Keys) -> FeatureMap:
-        x += dropout(self.attn(self.norm1(x)), self.drop_path, fold_in(keys, 0), whole=True)
-        hidden = gelu(self.fc1(self.norm2(x)))
+        x += dropout(self.attn(x, self.norm1), self.drop_path, fold_in(keys, 0), whole=True)
+        hidden = gelu(self.norm2.then(self.fc1, x))
         return x + dropout(self.fc2(hidden), self.drop_path, fold_in(keys, 1), whole=True)
 
 
@@ -93,7 +99,7 @@ class PatchMerging(nnx.Module):
         side, width = x.shape[1] // 2, x.shape[-1]
         # The four neighbours go column by column, as in the published weights.
         x = x.reshape(-1, side, 2, side, 2, width).transpose(0, 1, 3, 4, 2, 5)
-        return self.reduction(self.norm(x.reshape(-1, side, side, 4 * width)))
+        return self.norm.then(self.reduction, x.reshape(-1, side, side, 4 * width))
 
 
 class Stage(nnx.Module):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models import target
 from faceage_jax.models.interface import FeatureMap, Keys, Link
 
 _LARGE_KERNEL = 1 << 15  # Up to it, rounding the inputs is a large share of a product's time.
@@ -17,7 +18,7 @@ Tree = TypeVar("Tree")
 
 def cpu_barrier(arrays: Tree) -> Tree:
     """On a CPU, XLA makes all of `arrays` as they are written before it uses any."""
-    return jax.lax.optimization_barrier(arrays) if jax.default_backend() == "cpu" else arrays
+    return jax.lax.optimization_barrier(arrays) if target.platform() == "cpu" else arrays
 
 
 class Dense(nnx.Linear):

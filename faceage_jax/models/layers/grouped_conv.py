@@ -1,10 +1,7 @@
 """A grouped 3x3 convolution with one parameter layout and two implementations."""
 
-import contextlib
-import contextvars
 import functools
 import math
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +9,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models import target
 from faceage_jax.models.interface import FeatureMap
 
 Kernel = Float[Array, "3 3 group_width channels"]
 
 _SLICE = 16  # Channels in each dense convolution of the block-diagonal form.
-_native_only = contextvars.ContextVar("native_only", default=False)
 
 
-@contextlib.contextmanager
-def native_only() -> Iterator[None]:
-    """For tracing towards a runtime that is none of XLA's platforms."""
-    token = _native_only.set(True)
-    try:
-        yield
-    finally:
-        _native_only.reset(token)
+native_only = functools.partial(target.tracing_for, "portable")
 
 
 class GroupedConv(nnx.Module):
@@ -37,15 +27,11 @@ class GroupedConv(nnx.Module):
         self.kernel = nnx.Param(jax.random.normal(rngs.params(), shape) * math.sqrt(2 / math.prod(shape[:3])))
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
-        if _native_only.get():
-            return native(x, self.kernel[...].astype(x.dtype), self.stride)
-        # XLA's own grouped convolution has a very slow backward pass on a CPU.
-        return jax.lax.platform_dependent(
-            x,
-            self.kernel[...].astype(x.dtype),
-            cpu=functools.partial(block_diagonal, stride=self.stride),
-            default=functools.partial(native, stride=self.stride),
-        )
+        kernel = self.kernel[...].astype(x.dtype)
+        if target.platform() == "cpu":  # XLA's own grouped convolution has a very slow backward pass there.
+            return block_diagonal(x, kernel, self.stride)
+        # XLA does not split a grouped convolution over the batch: every device would gather and convolve all images.
+        return target.on_each_device(functools.partial(native, stride=self.stride), x, kernel)
 
 
 def native(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:

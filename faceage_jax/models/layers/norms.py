@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from faceage_jax.models import target
 from faceage_jax.models.interface import FeatureMap
-from faceage_jax.models.layers.basic import cpu_barrier
+from faceage_jax.models.layers.basic import Dense, cpu_barrier
 
 _EPSILON = 1e-5
 _MOMENTUM = 0.1
@@ -29,6 +30,16 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         return _layer_norm(x.reshape(-1, x.shape[-1]), self.scale[...], self.bias[...], self.epsilon).reshape(x.shape)
+
+    def then(self, dense: Dense, x: Float[Array, "... width"]) -> Float[Array, "... outputs"]:
+        """`dense(self(x))`. A GPU applies the scale and bias to the small kernel, and not to every token."""
+        if target.platform() != "gpu" or dense.bfloat16_product:
+            return dense(self(x))
+        kernel, standardise = dense.kernel[...], functools.partial(jax.nn.standardize, epsilon=self.epsilon)
+        normal = jax.checkpoint(lambda x: standardise(x.astype(jnp.float32), algorithm="stable").astype(x.dtype))(x)
+        bias = (self.bias[...][:, None] * kernel).sum(0) + (0 if dense.bias is None else dense.bias[...])
+        kernel = (self.scale[...][:, None] * kernel).astype(x.dtype)
+        return (normal.reshape(-1, len(kernel)) @ kernel + bias.astype(x.dtype)[None]).reshape(*x.shape[:-1], -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))

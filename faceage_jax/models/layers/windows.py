@@ -11,6 +11,7 @@ from faceage_jax.models.interface import FeatureMap
 from faceage_jax.models.layers.basic import pad_to_multiple
 
 WINDOW = 7
+MASKED = -1e9  # The logit of a pair that may not attend.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,4 +58,4 @@ class Windows:
         strip = np.roll(np.select([places < self.shift, places < self.side], [0, 1], 2), -self.shift)
         regions = (3 * strip[:, None] + strip[None, :]).reshape(self.across, self.size, self.across, self.size)
         regions = regions.swapaxes(1, 2).reshape(self.across**2, self.size**2)
-        return np.where(regions[:, :, None] == regions[:, None, :], 0, -1e9).astype(np.float32)
+        return np.where(regions[:, :, None] == regions[:, None, :], 0, MASKED).astype(np.float32)
