@@ -20,13 +20,13 @@ from PIL import Image, ImageOps
 from scipy import sparse, special
 
 from faceage_jax.data import dataset, shards
+from faceage_jax.data.leakage.perceptual_hash import SIZE, likeness
+from faceage_jax.data.leakage.search import MAX_DISTANCE, Signatures, distance, near_pairs
 from faceage_jax.data_prep import fgnet
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import Rgb, read_photo
 from faceage_jax.faces.detect import Detector
-from faceage_jax.faces.likeness import SIZE, likeness
-from faceage_jax.faces.near_copies import MAX_DISTANCE, Signatures, distance, near_pairs
 
 
 def main() -> None:

@@ -22,8 +22,8 @@ from jaxtyping import Float
 from faceage_jax import distribution, xla
 from faceage_jax.ages import OLDEST, AgeScale
 from faceage_jax.data.dataset import Dataset, data_root, open_dataset
+from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
-from faceage_jax.data.seen import Seen
 from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments.load_config import load_config
 from faceage_jax.experiments.plan import Plan

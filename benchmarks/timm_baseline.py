@@ -15,8 +15,8 @@ import timm
 import torch
 
 from faceage_jax import allocator
-from faceage_jax.data import likenesses
 from faceage_jax.data.dataset import data_root, open_dataset
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Protocol
 from faceage_jax.scoring.uncertainty import bootstrap_interval
@@ -66,7 +66,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
 
     dataset, (name, rate, options) = open_dataset(args.dataset, data_root()), MODELS[args.model]
-    protocol = Protocol("official", dataset.rows, likenesses.sameness(dataset), dataset.description.public)
+    protocol = Protocol("official", dataset.rows, PhotoGraph.of_dataset(dataset), dataset.description.public)
     split, pipeline = protocol.split(0), Pipeline(dataset, dataset.description.alignment, RES, BATCH)
     model = timm.create_model(name, pretrained=True, num_classes=len(AGES), **options)
     train(model, rate, pipeline, split["train"], args.epochs, args.seed)

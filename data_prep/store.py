@@ -13,8 +13,9 @@ from etils import epath
 
 from faceage_jax import files, parallel
 from faceage_jax.data import dataset, shards
-from faceage_jax.data.likenesses import likenesses
-from faceage_jax.data.sameness import Sameness
+from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.near_copies import likenesses
+from faceage_jax.data.leakage.search import near_pairs
 from faceage_jax.data_prep import summary
 from faceage_jax.data_prep.cutting import Cutter
 from faceage_jax.data_prep.problems import Problems
@@ -22,7 +23,6 @@ from faceage_jax.data_prep.source import Photo, Problem, Source
 from faceage_jax.faces import decode
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
-from faceage_jax.faces.near_copies import near_pairs
 
 # Change it with anything that changes the stored faces, so that `prepare` runs again.
 _PREPARATION = 1
@@ -74,7 +74,7 @@ def store(
 
         shards.write_shards(target, jpegs(), len(photos))
         problems.refuse_if_too_many()
-        same = Sameness.of(rows, near_pairs(likenesses(target, len(rows))))
+        same = PhotoGraph.of(rows, near_pairs(likenesses(target, len(rows))))
         return rows, summary.summarise(rows, same, problems.found, source)
 
     with files.locked(folder / ".lock", busy=f"Another `prepare` is writing {folder}. Wait for it to end."):

@@ -8,7 +8,7 @@ import msgspec
 
 from faceage_jax import wording
 from faceage_jax.data.dataset import Row
-from faceage_jax.data.sameness import Sameness
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data_prep.source import Problem, Source, printable
 
 
@@ -43,7 +43,7 @@ def list_counts(counts: Mapping[str, int]) -> str:
     return "; ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def summarise(rows: list[Row], same: Sameness, problems: list[Problem], source: Source) -> dict[str, Any]:
+def summarise(rows: list[Row], same: PhotoGraph, problems: list[Problem], source: Source) -> dict[str, Any]:
     by_picture = collections.defaultdict(list)
     for index, picture in enumerate(same.picture.tolist()):
         by_picture[picture].append(index)

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from faceage_jax.data import protocols
 from faceage_jax.data.dataset import Row
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Known
-from faceage_jax.data.sameness import Sameness
 from faceage_jax.errors import UserError
 
 
 def protocol_of(name, rows, near=(), public=True, share=None):
-    return protocols.Protocol(name, rows, Sameness.of(rows, near), public, share)
+    return protocols.Protocol(name, rows, PhotoGraph.of(rows, near), public, share)
 
 
 def sides(split):

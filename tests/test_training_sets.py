@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from faceage_jax import UserError
 from faceage_jax.ages import AgeScale
-from faceage_jax.data import likenesses, training_sets
 from faceage_jax.data.dataset import Dataset, Description, Row
+from faceage_jax.data.leakage import near_copies, training_sets
+from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.seen import Seen
+from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol, Split
-from faceage_jax.data.seen import Seen
-from faceage_jax.data.training_sets import TrainingSets
 from faceage_jax.faces.align import Alignment
 
 
@@ -41,12 +42,12 @@ def stand_in_likenesses():
     def of(rows, _):  # These sets have their rows in place of shards.
         return np.array([likeness_of(row) for row in rows])
 
-    with mock.patch.object(likenesses, "likenesses", of), mock.patch("faceage_jax.data.seen.likenesses", of):
+    with mock.patch.object(near_copies, "likenesses", of), mock.patch("faceage_jax.data.leakage.seen.likenesses", of):
         yield
 
 
 def joined(main, *also, **options):
-    return TrainingSets(main, likenesses.sameness(main), also, **options)
+    return TrainingSets(main, PhotoGraph.of_dataset(main), also, **options)
 
 
 def trained_on(dataset):
@@ -92,7 +93,7 @@ def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
         data_set(f"source{n}", whole.rows[::9])
         for n, whole in enumerate([main, *also][pick] for pick in chance.integers(3, size=2))
     ]
-    sets, protocol = joined(main, *also), Protocol(name, main.rows, likenesses.sameness(main), False)
+    sets, protocol = joined(main, *also), Protocol(name, main.rows, PhotoGraph.of_dataset(main), False)
     seen = Seen.from_json((trained_on(sources[0]) | trained_on(sources[1])).to_json())
     split = sets.extended(protocol.split(len(protocol) - 1, sets.known_to(seen)))
     parts = {(dataset.name, index): part for dataset, own in sets.each(split) for index, part in enumerate(own.parts)}

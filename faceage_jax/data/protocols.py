@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int, Shaped
 
 from faceage_jax.ages import Ranges
 from faceage_jax.data.dataset import Row
-from faceage_jax.data.sameness import Codes, Sameness
+from faceage_jax.data.leakage.graph import Codes, PhotoGraph
 from faceage_jax.errors import UserError
 
 Indices = Int[np.ndarray, " rows"]
@@ -61,7 +61,7 @@ class Protocol:
         self,
         name: str,
         rows: Sequence[Row],
-        same: Sameness,
+        same: PhotoGraph,
         public: bool,
         validation_share: float | None = None,
         taught: bool = False,
@@ -193,7 +193,7 @@ class Protocol:
 
 
 def unusable(
-    rows: Sequence[Row], same: Sameness | None, public: bool, taught: bool = False
+    rows: Sequence[Row], same: PhotoGraph | None, public: bool, taught: bool = False
 ) -> Shaped[np.ndarray, " rows"]:
     """Why each row is of no use to any part, or "". With `same`, one copy of a picture stays if their labels agree."""
     reasons = [

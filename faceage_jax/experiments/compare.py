@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import buckets, files, wording
-from faceage_jax.data.sameness import together
+from faceage_jax.data.leakage.graph import together
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import seeds
 from faceage_jax.experiments import workdir as workdirs

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.leakage.graph import Codes
 from faceage_jax.data.protocols import Indices
-from faceage_jax.data.sameness import Codes
 from faceage_jax.data.shards import FaceSource
 from faceage_jax.faces.quality import Quality, thumbnail
 from faceage_jax.scoring.familiarity import Familiarity, Looks, Points

@@ -8,7 +8,7 @@ from etils import epath
 
 from faceage_jax import files, spreadsheet, wording
 from faceage_jax.ages import Ranges, years_outside
-from faceage_jax.data.sameness import codes
+from faceage_jax.data.leakage.graph import codes
 from faceage_jax.data.subjects import subject_key
 from faceage_jax.data_prep.labels import parse_age, parse_label
 from faceage_jax.data_prep.source import BadLabel

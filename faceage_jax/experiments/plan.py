@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 from faceage_jax import wording
 from faceage_jax.ages import typical_ages
 from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.leakage.seen import Seen
+from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices, Known, Protocol, Split
-from faceage_jax.data.seen import Seen
-from faceage_jax.data.training_sets import TrainingSets
 from faceage_jax.distribution import Estimate, Spread
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import machine

@@ -11,11 +11,12 @@ from ml_collections import ConfigDict
 
 from faceage_jax import wording
 from faceage_jax.ages import OLDEST, AgeScale, range_name
-from faceage_jax.data import demo, likenesses
+from faceage_jax.data import demo
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset, open_dataset
+from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol
-from faceage_jax.data.training_sets import TrainingSets
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.plan import Plan
@@ -86,10 +87,10 @@ def _with_data(
 def _protocol(config: ConfigDict, dataset: Dataset, stored: dict[str, Any]) -> Protocol:
     description = dataset.description
     if config.teacher and not dataset.is_labelled and config.protocol in ("", "all"):
-        return Protocol("all", dataset.rows, likenesses.sameness(dataset), description.public, 0, taught=True)
+        return Protocol("all", dataset.rows, PhotoGraph.of_dataset(dataset), description.public, 0, taught=True)
     name = config.protocol or description.protocol
     return migrations.protocol_of(stored, name, dataset) or Protocol(
-        name, dataset.rows, likenesses.sameness(dataset), description.public, config.validation_share
+        name, dataset.rows, PhotoGraph.of_dataset(dataset), description.public, config.validation_share
     )
 
 

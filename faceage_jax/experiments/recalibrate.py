@@ -8,7 +8,8 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import distribution, files, wording
-from faceage_jax.data import demo, likenesses, protocols
+from faceage_jax.data import demo, protocols
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Split
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import familiar_faces
@@ -29,7 +30,7 @@ def calibrate(
     model, dataset = model_folder.load(named), demo.open_or_draw(name, root)
     if (scale := model.architecture.scale).groups:
         raise UserError("This model names age groups, so it has no bias or intervals to calibrate.")
-    same, seen = likenesses.sameness(dataset), model.seen()
+    same, seen = PhotoGraph.of_dataset(dataset), model.seen()
     known, (low, high) = seen.recognises(dataset, same, unrelated_ids), dataset.labels.T
     tested = np.array([row.part == "test" for row in dataset.rows])
     parts = protocols.unusable(dataset.rows, same, public=False)

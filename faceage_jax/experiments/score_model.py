@@ -7,8 +7,9 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import wording
-from faceage_jax.data import demo, likenesses, protocols
+from faceage_jax.data import demo, protocols
 from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Split
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
@@ -56,7 +57,7 @@ def score(
 
 
 def split_for(model: SavedModel, dataset: Dataset, unrelated_ids: bool = False) -> tuple[Split, tuple[str, ...]]:
-    same, given = likenesses.sameness(dataset), _gives_test_part(dataset)
+    same, given = PhotoGraph.of_dataset(dataset), _gives_test_part(dataset)
     known = model.seen().recognises(dataset, same, unrelated_ids)
     parts = protocols.unusable(dataset.rows, None if given else same, dataset.description.public)
     parts[[given and row.part != "test" for row in dataset.rows]] = "not in the test part"

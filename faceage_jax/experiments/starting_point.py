@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Float
 
 from faceage_jax import buckets, hub
-from faceage_jax.data.seen import Seen
+from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.distributed import mesh
 from faceage_jax.errors import UserError
 from faceage_jax.models import pretrained

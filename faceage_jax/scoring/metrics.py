@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from faceage_jax.data.sameness import codes
+from faceage_jax.data.leakage.graph import codes
 from faceage_jax.scoring import age_checks
 from faceage_jax.scoring.predictions import CHECK_AGES, Predictions
 from faceage_jax.scoring.uncertainty import bootstrap_interval

@@ -10,8 +10,8 @@ from etils import epath
 from faceage_jax import distribution, files, spreadsheet
 from faceage_jax.ages import AgeScale, Ranges, range_name, years_outside
 from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.leakage.graph import codes
 from faceage_jax.data.protocols import Indices
-from faceage_jax.data.sameness import codes
 from faceage_jax.distribution import Estimate
 from faceage_jax.scoring.calibration import Calibration
 

@@ -12,8 +12,8 @@ import numpy as np
 from etils import epath
 
 from faceage_jax.data.dataset import Dataset, Row
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Indices, Known, Protocol
-from faceage_jax.data.sameness import Sameness
 from faceage_jax.models.interface import Compute
 
 # Fields that version 1 gained one by one, each with the value that changes nothing.
@@ -77,7 +77,7 @@ def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol
             return given if len(given := rest[self.given_val[rest]]) else np.concatenate([rest[:0], *drawn])
 
     rows = [Version1Row(row.path, row.age, row.subject, row.part, row.fold, digest=row.digest) for row in dataset.rows]
-    return Version1Protocol(name, rows, Sameness.of(rows), public=True)
+    return Version1Protocol(name, rows, PhotoGraph.of(rows), public=True)
 
 
 def seen_record(stored: dict[str, Any], model_version: int) -> dict[str, Any]:

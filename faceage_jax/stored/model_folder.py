@@ -11,7 +11,7 @@ from etils import epath
 
 from faceage_jax import files, hub
 from faceage_jax.ages import AgeScale
-from faceage_jax.data.seen import Seen
+from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.library_call import library_call
 from faceage_jax.models import precision, pretrained

@@ -14,7 +14,7 @@ from etils import epath
 
 from faceage_jax import buckets, files, hub
 from faceage_jax.ages import AgeScale
-from faceage_jax.data.seen import Seen
+from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 from faceage_jax.library_call import library_call

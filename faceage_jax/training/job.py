@@ -9,9 +9,9 @@ from jaxtyping import Float
 from ml_collections import ConfigDict
 
 from faceage_jax.ages import Ranges, years_outside
+from faceage_jax.data.leakage.graph import Codes
 from faceage_jax.data.pipeline import Lessons, Pipeline
 from faceage_jax.data.protocols import Indices
-from faceage_jax.data.sameness import Codes
 from faceage_jax.distribution import Estimate
 from faceage_jax.models.weights import Weights
 from faceage_jax.training.step import Steps

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from faceage_jax.faces.likeness import SIZE
+from faceage_jax.data.leakage.perceptual_hash import SIZE
 
 Signatures = UInt8[np.ndarray, "photos size"]
 Rows = Int[np.ndarray, " rows"]

@@ -16,10 +16,10 @@ from faceage_jax import files
 from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.data import protocols
 from faceage_jax.data.dataset import Dataset
-from faceage_jax.data.likenesses import copies_among
+from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.near_copies import copies_among
+from faceage_jax.data.leakage.seen import Seen, id_space
 from faceage_jax.data.protocols import Indices, Known, Split
-from faceage_jax.data.sameness import Sameness
-from faceage_jax.data.seen import Seen, id_space
 from faceage_jax.data.subjects import is_a_name
 from faceage_jax.errors import UserError
 
@@ -34,7 +34,7 @@ _HELD_PARTS = ("val", "test", protocols.SEEN, protocols.PERSON_TESTED)
 @dataclasses.dataclass(frozen=True)
 class TrainingSets:
     main: Dataset
-    main_same: Sameness
+    main_same: PhotoGraph
     also: Sequence[Dataset] = ()
     scale: AgeScale = dataclasses.field(default_factory=AgeScale)
     taught: bool = False  # With a teacher, a photo needs no label.
@@ -59,7 +59,7 @@ class TrainingSets:
         return np.concatenate([dataset.labels for dataset in self])
 
     @functools.cached_property
-    def same(self) -> Sameness:
+    def same(self) -> PhotoGraph:
         """Over all sets, so that a chain of copies and ids counts wherever it leads."""
         if not self.also:
             return self.main_same
@@ -69,16 +69,16 @@ class TrainingSets:
         _, first, which = np.unique(self.main_same.picture, return_index=True, return_inverse=True)
         pairs = np.concatenate([pairs, np.stack([np.arange(len(which)), first[which]], 1)])
         if not self.unrelated_ids:
-            spaces = _merged(spaces, [row.subject and row.person for row in rows], Sameness.of(rows, pairs))
+            spaces = _merged(spaces, [row.subject and row.person for row in rows], PhotoGraph.of(rows, pairs))
         apart = [
             dataclasses.replace(row, subject=row.subject and "id " + files.fingerprint([space, row.person]))
             for row, space in zip(rows, spaces, strict=True)
         ]
-        return Sameness.of(apart, pairs)
+        return PhotoGraph.of(apart, pairs)
 
     def known_to(self, seen: Seen) -> Known:
         """The main set's rows, also where only a further set's photos tie their person to what was seen."""
-        others = [seen.recognises(dataset, Sameness.of(dataset.rows), self.unrelated_ids) for dataset in self.also]
+        others = [seen.recognises(dataset, PhotoGraph.of(dataset.rows), self.unrelated_ids) for dataset in self.also]
         alike = [
             own.tied for dataset, own in zip(self.also, others, strict=True) if id_space(dataset) == id_space(self.main)
         ]
@@ -172,7 +172,7 @@ class TrainingSets:
         return ["" if is_a_name(row.subject) else id_space(dataset) for dataset in self for row in dataset.rows]
 
 
-def _merged(spaces: list[str], ids: list[str], same: Sameness) -> list[str]:
+def _merged(spaces: list[str], ids: list[str], same: PhotoGraph) -> list[str]:
     """Two spaces are one if a picture has the same id in both."""
     homes, met = {space: space for space in spaces}, collections.defaultdict(set)
     for space, person, picture in zip(spaces, ids, same.picture.tolist(), strict=True):

@@ -9,13 +9,14 @@ import scipy.sparse
 import scipy.sparse.csgraph
 from jaxtyping import Int
 
-from faceage_jax.data.dataset import Row
+from faceage_jax.data.dataset import Dataset, Row
+from faceage_jax.data.leakage.near_copies import copies_among
 
 Codes = Int[np.ndarray, " rows"]  # Equal for rows that belong together.
 
 
 @dataclasses.dataclass(frozen=True)
-class Sameness:
+class PhotoGraph:
     picture: Codes  # Identical files and near-copies.
     subject: Codes  # By id alone. A place in `names`.
     person: Codes  # Two ids on one picture are likely one person, who goes by the first of them.
@@ -26,6 +27,10 @@ class Sameness:
         names, subject = codes([row.person for row in rows])
         picture = _joined(codes([row.digest for row in rows])[1], near_copies)
         return cls(picture, subject, together(subject, picture), names)
+
+    @classmethod
+    def of_dataset(cls, dataset: Dataset) -> Self:
+        return cls.of(dataset.rows, copies_among([dataset]))
 
 
 def codes(keys: Sequence[str]) -> tuple[list[str], Codes]:

@@ -9,11 +9,11 @@ import numpy as np
 
 from faceage_jax import files, wording
 from faceage_jax.data.dataset import Dataset, Row
-from faceage_jax.data.likenesses import likenesses
+from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.near_copies import likenesses
+from faceage_jax.data.leakage.search import near_pairs
 from faceage_jax.data.protocols import Indices, Known, Mask, Split
-from faceage_jax.data.sameness import Sameness
 from faceage_jax.data.subjects import is_a_name
-from faceage_jax.faces.near_copies import near_pairs
 
 _OWN = "csv"  # Ids from any set of a user's own are kept under this one kind.
 
@@ -82,7 +82,7 @@ class Seen:
         return Seen(self.trained | other.trained, self.validated | other.validated, notes)
 
     def recognises(
-        self, dataset: Dataset, same: Sameness, unrelated_ids: bool = False, tied: frozenset[str] = frozenset()
+        self, dataset: Dataset, same: PhotoGraph, unrelated_ids: bool = False, tied: frozenset[str] = frozenset()
     ) -> Known:
         """The rows of whoever is in a seen photo or a near-copy of one, or has a seen id."""
         sides, own, notes = (self.trained, self.validated), id_space(dataset), list(self.notes)

@@ -12,9 +12,8 @@ from jaxtyping import UInt8
 
 from faceage_jax import files, parallel
 from faceage_jax.data.dataset import Dataset
-from faceage_jax.data.sameness import Sameness
-from faceage_jax.faces.likeness import SIZE, likeness
-from faceage_jax.faces.near_copies import Pairs, near_pairs
+from faceage_jax.data.leakage.perceptual_hash import SIZE, likeness
+from faceage_jax.data.leakage.search import Pairs, near_pairs
 
 Likenesses = UInt8[np.ndarray, "faces size"]
 
@@ -46,7 +45,3 @@ def copies_among(datasets: Sequence[Dataset]) -> Pairs:
         return np.zeros((count, SIZE), np.uint8) if dataset.description.synthetic else likenesses(dataset.shards, count)
 
     return near_pairs(np.concatenate(list(map(of, datasets))))
-
-
-def sameness(dataset: Dataset) -> Sameness:
-    return Sameness.of(dataset.rows, copies_among([dataset]))

@@ -11,13 +11,13 @@ from scipy.sparse.csgraph import connected_components
 from support import save_face
 
 from faceage_jax.data import demo
+from faceage_jax.data.leakage.perceptual_hash import BLANK, SIZE, likeness
+from faceage_jax.data.leakage.search import MAX_DISTANCE, distance, near_pairs
 from faceage_jax.data_prep import fgnet
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import SIDE, Alignment
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.detect import Detector
-from faceage_jax.faces.likeness import BLANK, SIZE, likeness
-from faceage_jax.faces.near_copies import MAX_DISTANCE, distance, near_pairs
 
 MIRROR = np.repeat(np.array([0, 255], np.uint8), SIZE // 2)
 
