@@ -1,5 +1,6 @@
 """CACD: a folder of photos, and a MATLAB file whose celebrity ranks give the official split."""
 
+import zlib
 from pathlib import Path
 
 import scipy.io
@@ -10,6 +11,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.faces.listing import is_photo, name_key
 
 _METADATA = "celebrity2000_meta.mat"
+_FIELDS = ("name", "age", "identity", "rank")
 _EXPECTED = f"{_METADATA} and CACD2000/<age>_<Name>_<number>.jpg"
 
 
@@ -20,13 +22,15 @@ def read(folder: Path) -> Source:
     if metadata is None or not by_name:
         raise wrong_folder(folder, _EXPECTED)
     try:
-        table = scipy.io.loadmat(metadata, simplify_cells=True)["celebrityImageData"]
-        columns = [table[name].tolist() for name in ("name", "age", "identity", "rank")]
-    except (OSError, ValueError, KeyError, IndexError, NotImplementedError, scipy.io.matlab.MatReadError) as error:
-        raise UserError(f"{metadata} is not CACD's metadata ({error!r}). Download it again.") from error
+        has_header = metadata.stat().st_size >= 128  # Without one, SciPy raises TypeError.
+        table = scipy.io.loadmat(metadata, simplify_cells=True).get("celebrityImageData", {}) if has_header else {}
+    except (OSError, ValueError, NotImplementedError, zlib.error, scipy.io.matlab.MatReadError) as error:
+        raise UserError(f"{metadata} is damaged ({error}). Download it again.") from error
+    if not all(field in table for field in _FIELDS):
+        raise UserError(f"{metadata} is not CACD's metadata. Download it again.")
 
     source = Source(Description("cacd", "official"))
-    for name, age, identity, rank in zip(*columns, strict=True):
+    for name, age, identity, rank in zip(*(table[field].tolist() for field in _FIELDS), strict=True):
         part = "val" if rank <= 2 else "test" if rank <= 5 else "train"
         file = by_name.get(name_key(name)) or folder / name
         source.photos.append(Photo(file, Row(file.name, float(age), str(identity), part)))

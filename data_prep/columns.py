@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from faceage_jax import wording
 from faceage_jax.data.subjects import names_nobody, subject_key
+from faceage_jax.data_prep import labels
 from faceage_jax.errors import UserError
 
 Roles = dict[str, str]  # The column of each role. Where a user gives them, "" says that none has it.
@@ -18,10 +19,11 @@ CORNERS, SIZED = ("x1", "y1", "x2", "y2"), ("x1", "y1", "width", "height")
 
 _PHOTO = "(file|image|img|photo|picture)"
 _BOX = "(face)?(b?box)?"
+_AGE_GROUP = "age(group|range|band|bracket)"
 # Names without their case, spaces and punctuation.
 _USUAL_NAMES = {
     "path": f"(rel|relative|full)?{_PHOTO}?(file)?path|{_PHOTO}(file)?(name)?",
-    "age": "(real|true|actual)?age(in)?(y|yrs?|years?)?|age(group|range|band|bracket)|years",
+    "age": f"(real|true|actual)?age(in)?(y|yrs?|years?)?|{_AGE_GROUP}|years",
     "born": "born|dob|birth(date|day)?|dateofbirth",
     "taken": f"taken(on|at)?|captured(on|at)?|({_PHOTO}|capture)?date(taken|ofcapture|ofphoto)?|datetimeoriginal",
     "subject": "(subject|subj|person|identity|individual|participant|patient)(id|name|no|nr|number|code)?",
@@ -38,14 +40,16 @@ _UNKNOWN_BOX = "(face)?(b?box|boundingbox|rect)|facelocation|[xy]0"
 # Words in a column's name.
 _PERSON_WORDS = re.compile(
     r"(id|uid|uuid|pid|sid|name|who|folder|user|customer|client|employee|member|student|child|actor|model|celeb\w*"
-    r"|speaker|volunteer|worker|visitor|guest|donor|talent|owner|account|subject|person|identity|participant|patient)(id|name)?"
+    r"|speaker|volunteer|worker|visitor|guest|donor|talent|owner|account|subject|person|identity|participant|patient"
+    r"|code|key|alias|pseudonym|case)(id|name|code)?"
 )
 _OTHER_WORDS = re.compile(
     "gender|sex|race|ethnicity|skin|country|region|site|camera|device|source|pose|expression|emotion|glasses|lighting"
     "|quality|score|yaw|pitch|roll|width|height|size|count|age|year|date|notes?|comments?"
 )
 _MEASURE = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?")
-_FEW_VALUES, _MANY_VALUES, _MOST_PHOTOS_EACH = 5, 20, 20
+_SERIAL = re.compile(r"\D+[0-9]+")  # Such as p17.
+_FEW_VALUES, _MANY_VALUES = 5, 20
 
 
 def checked(columns: Mapping[str, str | None] | None) -> Roles:
@@ -91,9 +95,11 @@ def assign(source: object, table: Mapping[str, Sequence[str]], given: Roles, unl
         by_dates = (given.get("born") and not given.get("age")) or not column("age")
         roles |= columns("born", "taken") if by_dates else columns("age")
         if "age" not in roles and not {"born", "taken"} <= roles.keys():
+            coded = [name for name in table if could_be(name, "age", given)]
+            lack = f"numbers in {coded[0]!r} that may be codes for groups" if coded else "no ages"
             raise UserError(
-                f"{source} has no ages, nor both a date of birth and a date taken. Name them with --columns=age=NAME "
-                "or --columns=born=NAME,taken=NAME, or pass --unlabelled."
+                f"{source} has {lack}, and it lacks a date of birth or a date taken. Name a column of ages or ranges "
+                "with --columns=age=NAME, name the dates with --columns=born=NAME,taken=NAME, or pass --unlabelled."
             )
     roles |= columns(*([role for role in ("split", "fold") if given.get(role)] or ("split", "fold")))
     if {"split", "fold"} <= roles.keys():
@@ -131,6 +137,8 @@ def _suits(role: str, name: str, cells: Sequence[str]) -> bool:
         if role == "fold":
             return any(cells) and not has_parts
         return has_parts or (name != "fold" and any(cell.isdigit() for cell in cells))
+    if role == "age" and re.fullmatch(_AGE_GROUP, _plain(name)):  # Single numbers there are codes, not ages.
+        return any(high is not None for _, high in labels.readable(cells))
     return role in ("path", "age") or not all(map(names_nobody, cells))
 
 
@@ -151,11 +159,13 @@ def _may_name_people(name: str, cells: Sequence[str]) -> bool:
         return False
     personal = [word for word in words if _PERSON_WORDS.fullmatch(word)]
     if any(map(_OTHER_WORDS.fullmatch, words)):  # Such as camera_id or subject_gender, with few values.
-        return bool(personal) and (len(distinct) > _MANY_VALUES or personal[-1] == words[-1] not in ("id", "name"))
+        return bool(personal) and (
+            len(distinct) > _MANY_VALUES or personal[-1] == words[-1] not in ("id", "name", "code", "key")
+        )
     if personal:
         return True
-    many = len(distinct) > _MANY_VALUES or _FEW_VALUES <= len(distinct) >= len(ids) / _MOST_PHOTOS_EACH
-    return many and not any(map(_MEASURE.fullmatch, distinct))
+    enough = len(distinct) >= (3 if all(map(_SERIAL.fullmatch, distinct)) else _FEW_VALUES)
+    return enough and not any(map(_MEASURE.fullmatch, distinct))
 
 
 def _plain(name: str) -> str:

@@ -12,6 +12,9 @@ from faceage_jax.data_prep.source import BadLabel
 _ORDERS = ("%d %m %Y", "%m %d %Y")
 _UNMISTAKABLE = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _TIME = re.compile(r",?[ T][0-9]{1,2}:[0-9]{2}.*")
+# What databases, spreadsheets and cameras write for a date that they do not know.
+_PLACEHOLDERS = ("0001-01-01", "1753-01-01", "1899-12-30", "1899-12-31", "1900-01-01", "1904-01-01", "9999-12-31")
+_CLOCK_STARTS = {"born": ("1970-01-01",), "taken": ("1970-01-01", "1980-01-01", "2000-01-01")}
 
 
 class AmbiguousDates(Exception):
@@ -23,7 +26,11 @@ class Calendar:
 
     def __init__(self, cells: Iterable[str]) -> None:
         self._readings = functools.cache(_readings)
-        proven = {order for cell in cells if len(readings := self._readings(cell)) == 1 for order in readings}
+        table = [self._readings(cell) for cell in set(cells)]
+        proven = {order for readings in table if len(readings) == 1 for order in readings}
+        new_years = {day.year for readings in table for day in readings.values() if (day.month, day.day) == (1, 1)}
+        # Where only years are known, people write 1 January, and then 1970-01-01 is a date like any other.
+        self._writes_years = len(new_years) >= max(5, len(table) / 100)
         self._orders = tuple(proven) if len(proven) == 1 else _ORDERS
 
     def age(self, born: str, taken: str) -> float:
@@ -31,6 +38,10 @@ class Calendar:
         births, captures = self._readings(born), self._readings(taken)
         if not births or not captures:
             raise BadLabel(f"not a whole date ({taken if births else born!r}; write it as 2024-03-25)")
+        for role, readings in (("born", births), ("taken", captures)):
+            day = min(readings.values()).isoformat()
+            if day in _PLACEHOLDERS or (day in _CLOCK_STARTS[role] and not self._writes_years):
+                raise BadLabel(f"a placeholder for an unknown date ({role} {day}; if it is real, use a column of ages)")
         ages = {
             capture.year - birth.year - ((capture.month, capture.day) < (birth.month, birth.day))
             for birth in {births[order] for order in self._orders if order in births}

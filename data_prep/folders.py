@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from faceage_jax import wording
 from faceage_jax.data_prep import columns, labels, own_photos
 from faceage_jax.data_prep.source import BadLabel, Source, files_under, printable
 from faceage_jax.data_prep.table import Line
@@ -40,6 +41,11 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
                 f"In {folder}, the levels {' and '.join(ages)} could each be the age. "
                 f"Choose one, as in --columns=age={ages[-1]},subject={ages[0]}."
             )
+        if _may_be_numbering(names := sorted(filter(_is_label, set(levels[ages[0]])))):
+            raise UserError(
+                f"In {folder}, the folders {wording.some_of(names)} may be numbered people or classes. If they are "
+                f"ages in years, pass --columns=age={ages[0]}. If not, rename them to ages or ranges, such as 25-34."
+            )
         given["age"] = ages[0]
     if given.get("age") in levels:
         levels[given["age"]] = tuple(map(_without_underscores, levels[given["age"]]))
@@ -50,6 +56,15 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
     source = own_photos.read("folders", folder, folder, lines, given, unlabelled)
     source.notes.extend(filter(None, [passed_over(found)]))
     return dataclasses.replace(source, columns={level: source.columns[level] for level in levels})
+
+
+def _may_be_numbering(names: list[str]) -> bool:
+    """Whether folders look counted: all small, padded as in `001`, or nearly without a gap from 0, 1 or 101."""
+    if not all(name.isdecimal() for name in names):
+        return False
+    numbers = sorted(map(int, names))
+    counted = numbers[0] in (0, 1, 100, 101) and len(numbers) > 0.9 * (numbers[-1] - numbers[0] + 1)
+    return counted or numbers[-1] < 10 or any(re.fullmatch("0[0-9]{2,}", name) for name in names)
 
 
 def _without_underscores(name: str) -> str:

@@ -1,8 +1,9 @@
 """Ages and ranges of ages, as people write them."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from faceage_jax.ages import OLDEST, range_name
 from faceage_jax.data.dataset import Row
@@ -16,12 +17,13 @@ _UNIT = re.compile(r"^age[sd]? ?|(?<![a-z])(years?|yrs?|y/?o|y)\b\.?( old)?")
 _RANGES = (
     (r"([0-9]+) ?(?:[-\u2010-\u2015\u2212~]|to) ?([0-9]+)", lambda low, high: (low, high)),
     (r"([0-9]+) ?(?:\+|plus|(?:and|or|&) (?:over|older|above|up|more))", lambda low: (low, OLDEST)),
-    (r"(?:>=?|≥|over|above|more than|older than) ?([0-9]+)", lambda low: (low, OLDEST)),
+    (r"(?:>=|≥|at least) ?([0-9]+)", lambda low: (low, OLDEST)),
     (r"(?:<|under|below|less than|younger than) ?([0-9]+)", lambda limit: (0, limit - 1)),
     (r"(?:<=|≤|up to) ?([0-9]+)", lambda high: (0, high)),
     (r"([0-9]+) (?:and|or|&) (?:under|younger|below|less)", lambda high: (0, high)),
     (r"([1-9]0)s", lambda decade: (decade, decade + 9)),
 )
+_OVER = re.compile(r"(>|over|above|more than|older than) ?([0-9]+)")
 _DATE = re.compile(r".*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\b.*|[0-9]+([-/.][0-9]+){2}( .*)?")
 
 
@@ -35,8 +37,14 @@ def parse_age(text: str) -> float:
     return age
 
 
-def parse_label(text: str) -> Label:
+def parse_label(text: str, others: Collection[Label] = ()) -> Label:
+    """Reads an age or a range. `others` are the labels beside it, which show whether "over 17" starts at 17 or 18."""
     words = " ".join(_UNIT.sub("", text.casefold()).split())
+    if over := _OVER.fullmatch(words):
+        limit = parse_age(over[2])
+        taken = any(limit == (low if high is None else high) for low, high in others)
+        strict = over[1] == ">" and not any(high == limit - 1 for _, high in others)
+        words = f"{limit + (taken or strict):g}+"
     for form, ends in _RANGES:
         if numbers := re.fullmatch(form, words):
             low, high = map(float, ends(*map(parse_age, numbers.groups())))
@@ -46,6 +54,15 @@ def parse_label(text: str) -> Label:
     if _DATE.fullmatch(words):
         raise BadLabel(f"age is a date ({text!r}; spreadsheets do that to ranges, so format the column as text)")
     return parse_age(words), None
+
+
+def readable(texts: Iterable[str]) -> set[Label]:
+    """The labels among `texts`."""
+    found = set()
+    for text in set(texts):
+        with contextlib.suppress(BadLabel):
+            found.add(parse_label(text))
+    return found
 
 
 def age_groups(rows: Iterable[Row]) -> tuple[str, ...]:

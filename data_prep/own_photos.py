@@ -1,6 +1,7 @@
 """A user's own photos: from lines of cells, out of a table or of folder names, to labelled rows."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import posixpath
@@ -30,7 +31,10 @@ def read(kind: str, origin: Path, root: Path, lines: Sequence[Line], given: colu
     role_of = {name: role for role, name in roles.items()}
     groups = [name for name in sorted(table) if name not in role_of and _is_group(name, table[name])]
     calendar = dates.Calendar(cell for role in ("born", "taken") if role in roles for cell in table[roles[role]])
+    age_labels = labels.readable(table.get(roles.get("age", ""), ()))
     finder = Finder()
+    if "age" in roles and "age" not in given:
+        _refuse_ages_unlike_the_dates(origin, table, roles["age"], given)
 
     photos, problems = [], []
     for line in lines:
@@ -39,7 +43,9 @@ def read(kind: str, origin: Path, root: Path, lines: Sequence[Line], given: colu
         try:
             if line.fault or not path:
                 raise BadLabel(line.fault or "no path")
-            row = _row(posixpath.normpath(path), cells, {name: line.cells[name] for name in groups}, calendar)
+            row = _row(
+                posixpath.normpath(path), cells, {name: line.cells[name] for name in groups}, calendar, age_labels
+            )
             file, *others = finder.matches(root / path) or [root / path]
             if others:
                 raise BadLabel(f"the path fits several files ({file} and {others[0]}; match its letter case)")
@@ -66,10 +72,12 @@ def _is_group(name: str, cells: Sequence[str]) -> bool:
     return any(cells) and name not in ("age", "subject")  # Those were declined as roles.
 
 
-def _row(path: str, cells: dict[str, str], groups: dict[str, str], calendar: dates.Calendar) -> Row:
+def _row(
+    path: str, cells: dict[str, str], groups: dict[str, str], calendar: dates.Calendar, age_labels: set[labels.Label]
+) -> Row:
     age = age_to = fold = None
     if "age" in cells:
-        age, age_to = labels.parse_label(cells["age"])
+        age, age_to = labels.parse_label(cells["age"], age_labels)
     elif "born" in cells:
         age = calendar.age(cells["born"], cells["taken"])
     if "subject" in cells and subjects.names_nobody(cells["subject"]):
@@ -97,6 +105,25 @@ def _box(cells: dict[str, str]) -> Box | None:
     if not all(_SMALLEST_BOX <= side < math.inf for side in (x2 - x1, y2 - y1)):
         raise BadLabel(f"box is too small or inside out ({', '.join(edges)}; give pixels, from the top left)")
     return x1, y1, x2, y2
+
+
+def _refuse_ages_unlike_the_dates(origin: Path, table: dict[str, list[str]], age: str, given: columns.Roles) -> None:
+    """A column named age may hold codes, or each person's age today."""
+    born, taken = ([name for name in table if columns.could_be(name, role, given)] for role in ("born", "taken"))
+    if not born or not taken:
+        return
+    sample = list(zip(table[age], table[born[0]], table[taken[0]], strict=True))[:: 1 + len(table[age]) // 500]
+    calendar, unlike = dates.Calendar(cell for row in sample for cell in row[1:]), []
+    for label, birth, capture in sample:
+        with contextlib.suppress(BadLabel, dates.AmbiguousDates):
+            (low, high), years = labels.parse_label(label), calendar.age(birth, capture)
+            if not low - 2 < years < (high or low) + 2:
+                unlike.append(f"{label} where the dates give {years:g}")
+    if len(unlike) > len(sample) / 10:
+        raise UserError(
+            f"In {origin}, the column {age!r} disagrees with the dates: it says {unlike[0]}, for example. "
+            f"Choose with --columns='age={age}' or --columns='born={born[0]},taken={taken[0]}'."
+        )
 
 
 def _refuse_rounded_ids(origin: Path, photos: list[Photo]) -> None:

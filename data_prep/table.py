@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import bs4
-import python_calamine
 from etils import epath
 
 from faceage_jax import wording
+from faceage_jax.data_prep import workbook
+from faceage_jax.data_prep.workbook import NumberedRow
 from faceage_jax.errors import UserError
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # Rows; those above the header are a title.
 _PADDING = "\0\u200b\ufeff\u200e\u200f\u2060\u00a0 \t\r\n"
@@ -34,7 +34,7 @@ class _Candidate(NamedTuple):
 
     number: int
     names: list[str]
-    rows: Callable[[], Iterable[list[str]]]  # Those below it.
+    rows: Callable[[], Iterable[NumberedRow]]  # Those below it.
     sheet: str = ""
 
 
@@ -46,7 +46,7 @@ def read_table(
 ) -> Iterator[Line]:
     """The rows below the first one that has, for each of `required`, a name that `serves_as` it."""
     try:
-        candidates = list(_in_workbook(path) if path.suffix.lower() in _WORKBOOKS else _in_text(path))
+        candidates = list(_in_workbook(path) if path.suffix.lower() in workbook.SUFFIXES else _in_text(path))
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror or error}). Name the table's file.") from error
 
@@ -71,8 +71,8 @@ def _lines(path: Path | epath.Path, header: _Candidate) -> Iterator[Line]:
         raise UserError(f"{path} has more than one column named {repeated[0]!r}. Rename or remove one.")
     rows = [
         (number, cells)
-        for number, raw in enumerate(header.rows(), start=header.number + 1)
-        if any(cells := list(map(_trimmed, raw))) and _names(cells) != names
+        for number, raw in header.rows()
+        if any(raw) and any(cells := list(map(_trimmed, raw))) and _names(cells) != names
     ]
     # A row of another length has a cell too many or too few somewhere, and nothing says where.
     usual = statistics.mode([len(cells) for _, cells in rows] or [0])
@@ -94,34 +94,28 @@ def _in_text(path: Path | epath.Path) -> Iterator[_Candidate]:
                 yield _Candidate(number, names, functools.partial(_split, path, lines, number, separator, len(names)))
 
 
-def _split(path: Path | epath.Path, lines: list[str], number: int, separator: str, width: int) -> Iterator[list[str]]:
+def _split(path: Path | epath.Path, lines: list[str], number: int, separator: str, width: int) -> Iterator[NumberedRow]:
     try:
         for cells in csv.reader(lines[number:], delimiter=separator, skipinitialspace=True, strict=True):
             # A note may run over lines, but two stray quotes would swallow the rows between them.
             if any("\n" in cell and cell.count(separator) >= width - 1 for cell in cells):
                 raise csv.Error("a quoted cell holds whole rows")
             number += 1
-            yield cells
+            yield number, cells
     except csv.Error as error:
         raise UserError(f"{path} has a stray quote in row {number + 1} ({error}). Mend that row.") from error
 
 
 def _in_workbook(path: Path | epath.Path) -> Iterator[_Candidate]:
-    try:
-        workbook = python_calamine.load_workbook(io.BytesIO(path.read_bytes()))
-        sheets = {
-            sheet.name: workbook.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(skip_empty_area=False)
-            for sheet in workbook.sheets_metadata
-            if sheet.visible == python_calamine.SheetVisibleEnum.Visible
-        }
-    except python_calamine.CalamineError as error:
-        raise UserError(f"{path} is not a readable workbook ({error}). Save it again, without a password.") from error
-    for sheet, values in sheets.items():
-        # A workbook keeps 15 digits, so a longer number shows as the rounded one that it is.
-        rows = [[f"{value:.15g}" if isinstance(value, float) else str(value) for value in row] for row in values]
-        for number, cells in enumerate(rows[:_HEADER_WITHIN], start=1):
+    for sheet, rows in workbook.sheets_of(path).items():
+        for below, (number, cells) in enumerate(rows[:_HEADER_WITHIN], start=1):
             if names := _names(cells):
-                yield _Candidate(number, names, functools.partial(itertools.islice, rows, number, None), sheet)
+                yield _Candidate(number, names, functools.partial(_cut, rows, below, len(names)), sheet)
+
+
+def _cut(rows: list[NumberedRow], start: int, width: int) -> Iterator[NumberedRow]:
+    """In a workbook no cell can slip into the next column, so what lies beside the table is only a note."""
+    return ((number, cells[:width]) for number, cells in rows[start:])
 
 
 def _trimmed(cell: str) -> str:

@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import zipfile
 
 import pytest
@@ -12,6 +13,7 @@ from faceage_jax.data_prep.labels import parse_label
 from faceage_jax.errors import UserError
 
 CLEAN = "path,age,subject,split,sex\nimg/a.jpg,2.5,7,train,f\nimg/b.jpg,30,8,test,f\nimg/c.jpg,41,9,val,f\n"
+AWKWARD_DAYS = ("0229", "0101", "0102")  # A leap day has no birthday, and 1 January may be a placeholder.
 
 
 def read(tmp_path, text, unlabelled=False, **columns):
@@ -99,7 +101,9 @@ def test_a_bad_row_is_listed_with_its_number(tmp_path, row, reason):
         ("path,age,person,subject_id\na,1,x,y\n", "'person' and 'subject_id' could each be the subject"),
         ("path,age,bbox\na,1,1 2 30 40\n", "seems to give face boxes"),
         ("path,age,x0,y0,x1,y1,w,h\na,1,1,2,30,40,99,99\n", "seems to give face boxes"),
-        ("path,dob\na,1990-01-01\n", "nor both a date of birth and a date taken"),
+        ("path,dob\na,1990-01-01\n", "no ages, and it lacks a date"),
+        ("path,age_group\na,1\nb,2\n", "numbers in 'age_group' that may be codes"),
+        ("path,age,dob,date\na,1,1990-01-02,2020-03-04\n", "says 1 where the dates give 30"),
         ("path,born,taken\na,03/04/1990,04/03/2020\n", "day or month comes first: in row 2, .* 29 or 30 years"),
         (CLEAN.replace("train,f", 'train,"f'), "stray quote in row 2"),
     ],
@@ -115,13 +119,18 @@ def test_one_letter_tells_the_encoding(tmp_path, encoding, name):
     assert rows(tmp_path, f"path,age,subject\na,1,{name}\n".encode(encoding))[0].subject == name
 
 
-def write_workbook(path, *sheets):
-    """The least that makes an .xlsx file. Style 1 is a date."""
+def write_workbook(path, *sheets, strays=()):
+    """The least that makes an .xlsx file. Style 1 is a date. `strays` are further cells, as (column, row, value)."""
 
-    def cell(value):
+    def cell(column, row, value):
+        start = f'<c r="{column}{row}"'
         if isinstance(value, datetime.date):
-            return f'<c s="1"><v>{(value - datetime.date(1899, 12, 30)).days}</v></c>'
-        return f'<c t="inlineStr"><is><t>{value}</t></is></c>' if isinstance(value, str) else f"<c><v>{value}</v></c>"
+            return f'{start} s="1"><v>{(value - datetime.date(1899, 12, 30)).days}</v></c>'
+        return (
+            f'{start} t="inlineStr"><is><t>{value}</t></is></c>'
+            if isinstance(value, str)
+            else f"{start}><v>{value}</v></c>"
+        )
 
     def listed(form):
         return "".join(form.format(number) for number in range(len(sheets)))
@@ -136,7 +145,9 @@ def write_workbook(path, *sheets):
         archive.writestr("xl/workbook.xml", f'<workbook xmlns:r="{schema}"><sheets>{names}</sheets></workbook>')
         archive.writestr("xl/styles.xml", '<styleSheet><cellXfs><xf/><xf numFmtId="14"/></cellXfs></styleSheet>')
         for number, sheet in enumerate(sheets):
-            body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in sheet)
+            cells = [("ABCDEF"[x], y + 1, value) for y, row in enumerate(sheet) for x, value in enumerate(row)]
+            by_row = itertools.groupby([*cells, *strays], lambda cell: cell[1])
+            body = "".join(f'<row r="{y}">{"".join(itertools.starmap(cell, row))}</row>' for y, row in by_row)
             archive.writestr(f"xl/worksheets/{number}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>")
     return path
 
@@ -157,7 +168,16 @@ def test_a_workbook(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "ids"),
-    [("who", "aabb"), ("Name", "aabb"), ("id_num", "1122"), ("photo owner id", "1122"), ("kunde", "aabbccddee")],
+    [
+        ("who", "aabb"),
+        ("Name", "aabb"),
+        ("id_num", "1122"),
+        ("photo owner id", "1122"),
+        ("kunde", "aabbccddee"),
+        ("kunde", "abcde" * 40),
+        ("code", "ab" * 40),
+        ("k", ["c0", "c1", "c2"] * 40),
+    ],
 )
 def test_a_column_that_could_be_the_subject_is_asked_about(tmp_path, name, ids):
     text = f"path,age,{name}\n" + "".join(f"{number}.jpg,3,{who}\n" for number, who in enumerate(ids))
@@ -165,6 +185,47 @@ def test_a_column_that_could_be_the_subject_is_asked_about(tmp_path, name, ids):
         read(tmp_path, text)
     assert [row.subject for row in rows(tmp_path, text, subject=name.lower())] == list(ids)
     assert read(tmp_path, text, subject="").columns[name.lower()] == "group"
+
+
+@pytest.mark.parametrize("stray", [("F", 5), ("Z", 1_048_576), ("XFD", 1_048_576), ("XFD", 900)])
+def test_a_stray_cell_far_from_a_workbooks_table_costs_nothing(tmp_path, stray):
+    """Read as a whole rectangle, the third sheet would need 550 GB."""
+    far_row = [("A", 900, "c.jpg"), ("C", 900, 5)]
+    sheet = [["Title"], [], ["path", "", "age"], ["a.jpg", "", 3]]
+    path = write_workbook(tmp_path / "t.xlsx", sheet, strays=sorted([*far_row, (*stray, "x")], key=lambda c: c[1]))
+    source = csv_file.read(path)
+    assert [(photo.where, photo.row.age) for photo in source.photos] == [("row 4", 3), ("row 900", 5)]
+    assert not source.problems
+
+
+def test_codes_of_age_groups_give_way_to_dates_unless_they_are_named(tmp_path):
+    text = "path,Age group,dob,date\na,1,1990-01-02,2020-03-04\n"
+    assert rows(tmp_path, text)[0].age == 30
+    assert rows(tmp_path, text, age="age group")[0].age == 1
+    assert rows(tmp_path, text.replace("a,1,", "a,25-34,"))[0].label == (25, 34)
+
+
+@pytest.mark.parametrize(
+    ("other", "over", "start"),
+    [("<=17", ">17", 18), ("13-17", "over 17", 18), ("17", "above 17", 18), ("5", ">17", 18), ("<18", ">18", 18),
+     ("under 18", "over 18", 18), ("60-69", "more than 70", 70), ("5", "over 65", 65), ("<=17", ">=17", 17)],
+)  # fmt: skip
+def test_an_open_range_starts_where_the_other_labels_end(tmp_path, other, over, start):
+    assert rows(tmp_path, f"path,age\na,{over}\nb,{other}\n")[0].label == (start, 122)
+
+
+@pytest.mark.parametrize(
+    "dates", ["1900-01-01,1985-09-14", "30/12/1899,1985-09-14", "1/1/1970,1985-09-14", "1975-03-15,2000:01:01 00:00:00"]
+)
+def test_a_placeholder_date_is_a_bad_row(tmp_path, dates):
+    source = read(tmp_path, f"path,born,taken\na,{dates}\nb,1975-01-01,1980-01-02\n")
+    assert [photo.row.age for photo in source.photos] == [5]
+    assert source.problems[0].reason.startswith("a placeholder")
+
+
+def test_where_years_are_written_as_1_january_1970_is_a_real_one(tmp_path):
+    text = "path,born,taken\n" + "".join(f"a,{year}-01-01,2000-01-01\n" for year in range(1966, 1972))
+    assert [row.age for row in rows(tmp_path, text)] == [34, 33, 32, 31, 30, 29]
 
 
 def test_plain_groups_and_row_numbers_are_not_asked_about(tmp_path):
@@ -228,7 +289,7 @@ def test_a_few_ranges_that_do_not_overlap_are_groups(tmp_path, labels, groups):
 
 
 @given(
-    st.dates(datetime.date(1900, 1, 1), datetime.date(2020, 1, 1)).filter(lambda d: (d.month, d.day) != (2, 29)),
+    st.dates(datetime.date(1900, 1, 1), datetime.date(2020, 1, 1)).filter(lambda d: f"{d:%m%d}" not in AWKWARD_DAYS),
     st.integers(1, 100),
     st.sampled_from(["%Y-%m-%d", "%Y:%m:%d 10:30:00", "%Y%m%d", "%d.%m.%Y", "%m/%d/%Y", "%d %b %Y", "%B %d, %Y"]),
 )
@@ -295,6 +356,17 @@ def test_one_table_as_people_bring_it(real_data, name):
     assert sum(row.part == "test" for row in found) == (3 if name == "set_column.csv" else 0)
     assert {row.fold for row in found} == ({1, 2, 3} if name == "fold_column.csv" else {None})
     assert source.description.protocol == ("official" if "column" in name else "holdout")
+
+
+def test_the_ambiguous_tables(real_data):
+    folder = real_data / "ambiguous_tables"
+    photos = csv_file.read(folder / "group_codes_and_dates.csv").photos
+    assert [photo.row.age for photo in photos] == [int(photo.file.stem[-2:]) for photo in photos]
+    assert csv_file.read(folder / "over_17.csv").description.groups == ("0-17", "18-122")
+    (problem,) = csv_file.read(folder / "placeholder_birth.csv").problems
+    assert problem.reason.startswith("a placeholder for an unknown date (born 1900-01-01")
+    with pytest.raises(UserError, match="--columns='subject=code'"):
+        csv_file.read(folder / "code_column.csv")
 
 
 def test_that_table_with_ranges_or_spoilt_ids(real_data):

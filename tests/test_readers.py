@@ -5,10 +5,12 @@ import unicodedata
 import numpy as np
 import pytest
 import scipy.io
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from support import save_face
 
 from faceage_jax.commands import flags
-from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, utkface
+from faceage_jax.data_prep import adience, agedb, cacd, csv_file, fairface, fgnet, folders, morph2, utkface
 from faceage_jax.data_prep.prepare import OWN_READERS, PUBLIC_READERS, prepare
 from faceage_jax.errors import UserError
 
@@ -50,6 +52,26 @@ def test_adience(real_data, tmp_path, release):
     if not release:
         counts = collections.Counter(photo.row.fold for photo in photos)
         assert [counts[fold] for fold in range(5)] == [4377, 3092, 3285, 2963, 3676]
+
+
+def test_adiences_other_download_is_read_unless_the_aligned_one_is_there(tmp_path):
+    for fold in range(5):
+        text = f"user_id\toriginal_image\tface_id\tage\nu\tp.jpg\t{fold}\t(4, 6)\n"
+        (tmp_path / f"fold_{fold}_data.txt").write_text(text)
+    for path in ("faces/u/coarse_tilt_aligned_face.0.p.jpg", "aligned/u/landmark_aligned_face.0.p.jpg"):
+        file = save_face(tmp_path / path)
+        photo = adience.read(tmp_path).photos[0]
+        assert (photo.file, photo.row.path, photo.row.label) == (file, path, (4, 6))
+
+
+def test_cacds_metadata_cut_short_is_named(tmp_path):
+    scipy.io.savemat(mat := tmp_path / "celebrity2000_meta.mat", {"other": np.arange(99)}, do_compression=True)
+    save_face(tmp_path / "a.jpg")
+    whole = mat.read_bytes()
+    for length in range(len(whole) + 1):
+        mat.write_bytes(whole[:length])
+        with pytest.raises(UserError, match="Download it again"):
+            cacd.read(tmp_path)
 
 
 def test_cacd(real_data, tmp_path):
@@ -143,6 +165,32 @@ def test_a_folder_for_each_age_or_range(tmp_path):
     assert [photo.row.label for photo in source.photos] == [(7, 7), (25, 34), (65, 122), (0, 12)]
     assert [problem.path for problem in source.problems] == ["a.jpg", "misc/a.jpg"]
     assert [photo.row.age for photo in folders.read(tmp_path, unlabelled=True).photos] == [None] * 6
+
+
+@pytest.mark.parametrize("names", ["0 1 2 3", "001 002 005", "1 2 4", "012 047", " ".join(map(str, range(1, 83)))])
+def test_numbered_folders_are_ages_only_if_the_user_says_so(tmp_path, names):
+    with pytest.raises(UserError, match="--columns=age=folder1"):
+        in_folders(tmp_path, *(f"{name}/a.jpg" for name in names.split()))
+    photos = folders.read(tmp_path, {"age": "folder1"}).photos
+    assert {photo.row.age for photo in photos} == set(map(int, names.split()))
+
+
+@pytest.mark.parametrize("names", ["20 21 22", "1 8 34", "0-2 3 4"])
+def test_folders_that_do_not_look_counted_are_ages(tmp_path, names):
+    assert len(in_folders(tmp_path, *(f"{name}/a.jpg" for name in names.split())).photos) == 3
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.text("a1[]*?{}%d !#$&()+^~-", min_size=1, max_size=5).filter(lambda text: text != "1"))
+@example("[1]")
+def test_no_path_is_used_as_a_pattern(tmp_path_factory, odd):
+    root = tmp_path_factory.mktemp("odd")
+    for middle, age in (("1", 20), (odd, 30)):  # The first is what a pattern might match.
+        folder, name = root / f"x{middle}x", f"{age}_0_0_20170116{middle}.jpg"
+        in_folders(folder, f"{age}/{name}", unlabelled=True)
+        (folder / f"t{middle}.csv").write_text(f"path,age\n{age}/{name.upper()},{age}\n")
+    for source in (folders.read(folder), utkface.read(folder), csv_file.read(folder / f"t{odd}.csv")):
+        assert [(photo.file, photo.row.age) for photo in source.photos] == [(folder / "30" / name, 30)]
 
 
 def test_further_levels_of_folders_are_a_split_or_asked_about(tmp_path):

@@ -14,6 +14,7 @@ from faceage_jax.commands import annotate
 from faceage_jax.commands.formats import Outcome
 from faceage_jax.commands.pictures import PictureFolder
 from faceage_jax.faces import following, video
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.quality import Quality
 from faceage_jax.faces.sightings import Sighting
@@ -112,7 +113,7 @@ class GreyFaces:
 
     def every_face(self, photo, at_a_glance):
         crop = np.random.default_rng(round(photo.pixels.mean() / 50)).integers(0, 256, (14, 14, 3), np.uint8)
-        return [Sighting((0, 0, 99, 99), crop, Quality(1, 200), None)]
+        return [Sighting(Box(0, 0, 99, 99), crop, Quality(1, 200), None)]
 
 
 def greys(*levels):
@@ -196,6 +197,13 @@ def test_what_is_no_video_is_named_and_a_playlist_is_not_followed(tmp_path):
         list(video.frames_of(tmp_path / "gone.mp4"))
 
 
+@pytest.mark.parametrize("name", ["a[1].mp4", "a*?.mp4", "a%03d.mp4", "concat:a1|a1.mp4", "caf\udce9 .mp4"])
+def test_a_videos_name_is_neither_a_pattern_nor_a_url(tmp_path, name):
+    write_video(tmp_path / "a1.mp4", greys(0))
+    path = write_video(tmp_path / "b.mp4", greys(0, 0)).rename(tmp_path / name)
+    assert len(list(video.frames_of(path))) == 2
+
+
 def test_a_title_that_is_not_utf8_is_no_obstacle_and_an_unknown_codec_is_named(tmp_path):
     content = write_video(tmp_path / "a.mkv", [scene()]).read_bytes()
     assert len(list(video.frames_of(content.replace(b"A title", b"Caf\xe9 \xff\xfe")))) == 1
@@ -259,7 +267,9 @@ def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
         def every_face(self, photo, at_a_glance):
             crop = np.indices((112, 112, 3)).sum(0).astype(np.uint8)
             return [
-                Sighting((0, 0, 99, 99), crop, Quality(random.random(), 200), None, random.choice([None, "too dark"]))
+                Sighting(
+                    Box(0, 0, 99, 99), crop, Quality(random.random(), 200), None, random.choice([None, "too dark"])
+                )
             ]
 
     random = np.random.default_rng(0)

@@ -43,7 +43,7 @@ class Trail:
         self.change += 0.3 * (_change(self.last, sighting) - self.change) * bool(self.path)
         self.last, self.last_searched = sighting, second
         self.reasons[sighting.unfit] += 1 + round((until - second) / GLANCE)
-        self.path += [(time, *sighting.box) for time in sorted({second, until})]
+        self.path += [(time, *sighting.box.xywh) for time in sorted({second, until})]
         self.kept.append((second, sighting))
         if len(self.kept) > KEPT:
             unfit = [at for at, (_, kept) in enumerate(self.kept) if kept.unfit]
@@ -95,8 +95,7 @@ def _merit(sighting: Sighting) -> float:
 
 
 def _place(sighting: Sighting) -> tuple[complex, float]:
-    x, y, width, height = sighting.box
-    return complex(x + width / 2, y + height / 2), max(1, math.sqrt(width * height))
+    return complex(*sighting.box.centre), max(1, sighting.box.size)
 
 
 def _change(one: Sighting, other: Sighting) -> float:
