@@ -67,7 +67,7 @@ def main() -> None:
     estimator, portraits = AgeEstimator.load(args.model), listing.photos_at(args.folder)[-args.portraits :]
     sides: dict[str, Callable[[list[str]], int]] = {
         "ours": functools.partial(ours, estimator),
-        "plain loop": plain_loop(estimator.model.architecture.res),
+        "plain loop": plain_loop(estimator.model.res),
     }
     for run in sides.values():
         run(portraits[:21])

@@ -69,7 +69,7 @@ def test_a_tilted_face_comes_out_level(estimator, portraits, degrees):
 
 def test_animals_get_no_age(estimator, real_data):
     results = list(estimator.predict_many(real_data / "animals"))
-    assert sum(not result.faces and bool(result.skipped) for result in results) >= 0.9 * len(results)
+    assert sum(not result.faces and bool(result.faces.skipped) for result in results) >= 0.9 * len(results)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_small_face_is_answered_with_a_wider_interval(estimator, portraits):
     for portrait in portraits:
         (face,) = estimator.predict(shrunk(*portrait, 40))
         estimate = faceage_jax.Estimate(np.array([face.age]), face.probabilities[None])
-        low, high = estimator.model.calibration.interval(estimate, estimator.model.architecture.scale)
+        low, high = estimator.model.calibration.interval(estimate, estimator.model.scale)
         assert (face.calibrated, face.doubt) == (False, "little detail or light")
         assert face.high - face.low > 1.2 * (high - low)
 

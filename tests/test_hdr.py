@@ -55,10 +55,11 @@ def test_light_above_white_keeps_its_detail(curve, white):
 def written(path, curve, codec, options):
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=10, options=options)
-        stream.height, stream.width, stream.pix_fmt = 64, 192, "yuv420p10le"
         tags = stream.codec_context
+        tags.height, tags.width, tags.pix_fmt = 64, 192, "yuv420p10le"
         tags.color_trc, tags.color_primaries, tags.colorspace, tags.color_range = curve, BT_2020, BT_2020, 1
         frame = av.VideoFrame.from_ndarray(encoded(curve), "rgb48le")
+        frame.pts = 0
         container.mux(stream.encode(frame.reformat(format="yuv420p10le", dst_colorspace=BT_2020, dst_color_range=1)))
         container.mux(stream.encode())
     return path

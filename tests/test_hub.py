@@ -88,3 +88,11 @@ def test_the_detector_is_pinned_and_checked(server):
     with pytest.raises(UserError, match="does not have the SHA-256 8f2383e4"):
         yunet.YuNet()
     assert f"/resolve/{yunet.PUBLISHED.revision}/{yunet.HUB_FILE}" in server.requests[0]
+
+
+def test_the_detector_is_fetched_before_the_large_weights(server, monkeypatch, faceage):
+    connect(monkeypatch, server, through_proxy=True)
+    status, _, err = faceage("predict", "photo.jpg")
+    assert status != 0
+    assert f"Could not get {yunet.HUB_FILE}" in err
+    assert "FACEAGE_DETECTOR" in err

@@ -96,7 +96,7 @@ def test_any_number_of_faces_compiles_three_shapes(cropped):
     for count in range(1, 20):
         ages = [result.faces[0].age for result in estimator.predict_many([photo] * count)]
         assert ages == pytest.approx([alone.age] * count, abs=1e-3)
-    assert estimator._examine._cache_size() == 3
+    assert estimator._backend._examine._cache_size() == 3
 
 
 def test_bad_input_from_python(cropped):
@@ -120,7 +120,9 @@ def test_one_bad_file_does_not_stop_the_rest(cropped, faceage, tmp_path, monkeyp
     command = "predict", f"--model={cropped}/run", "bad.JPG", '=cmd,"x".jpg'
     status, out, err = faceage(*command, "--format=jsonl")
     bad, good = map(json.loads, out.splitlines())
-    assert (status, set(bad), "bad.JPG: not a JPEG" in err) == (3, {"path", "error"}, True)
+    assert status == 3, err
+    assert set(bad) == {"path", "error"}
+    assert "bad.JPG: not a JPEG" in err
     assert good["faces"][0]["box"] == [0, 0, 64, 64]
     bad, row = csv.DictReader(io.StringIO(faceage(*command, "--format=csv")[1]))
     assert (row["path"], float(row["age"]), bad["age"]) == ('\'=cmd,"x".jpg', good["faces"][0]["age"], "")
@@ -144,8 +146,57 @@ def test_pictures_never_overwrite_anything(cropped, faceage, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "decoy"), [("a[1]", "a1"), ("a*", "ab"), ("a?", "ab"), ("{a,b}", "a"), ("a%d~", "a1~")]
+)
+def test_paths_are_never_patterns(cropped, faceage, tmp_path, monkeypatch, name, decoy):
+    monkeypatch.chdir(tmp_path)
+    for photo in (f"{name}/{name}.jpg", f"{name}/in{name}/1.jpg", f"{name}.jpg", f"{decoy}/2.jpg", f"{decoy}.jpg"):
+        save_face(tmp_path / photo)
+    flags = f"--model={cropped}/run", "--format=jsonl", f"--draw=drawn/{name}", f"--explain=explained/{name}"
+    status, out, err = faceage("predict", name, f"{name}.jpg", *flags)
+    assert status == 0, err
+    paths = [json.loads(line)["path"] for line in out.splitlines()]
+    assert paths == [f"{name}/{name}.jpg", f"{name}/in{name}/1.jpg", f"{name}.jpg"]
+    assert set(os.listdir(f"drawn/{name}")) == {f"{name}.jpg", "1.jpg", f"{name}-2.jpg"}
+    assert len(os.listdir(f"explained/{name}")) == 3
+
+
+WITHOUT_JAX = """
+import dataclasses, sys
+import numpy as np
+import faceage_jax.commands.predict
+from faceage_jax import AgeEstimator
+from faceage_jax.distribution import Estimate, Examined
+from faceage_jax.faces.align import Alignment
+from faceage_jax.stored import model_info
+
+model = dataclasses.replace(model_info.load("builtin"), alignment=Alignment("none"))
+
+class BrightnessAsAge:
+    def examine(self, faces):
+        ages = faces.mean((1, 2, 3))
+        bells = np.exp(-np.square(model.scale.bins - ages[:, None]) / 50)
+        return Examined(Estimate(ages, bells / bells.sum(1, keepdims=True)), np.zeros((len(faces), 1536)))
+
+estimator = AgeEstimator(model, backend=BrightnessAsAge())
+photos = [np.full((300, 300, 3), level, np.uint8) for level in range(20, 60)]
+faces = [face for _, (face,), _ in estimator.predict_many(photos, at_least=40)]
+assert [face.age for face in faces] == list(range(20, 60))
+assert all(face.low < face.age < face.high for face in faces)
+assert faces[0].p_at_least < 0.5 < faces[-1].p_at_least
+assert [track.age for track in estimator.predict_video(photos[:1], fps=5)] == [20]
+assert not {"jax", "flax"} & set(sys.modules)
+"""
+
+
+def test_another_backend_needs_no_jax():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_JAX], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_paths_lead_to_the_leaves_that_make_the_estimate(cropped, monkeypatch):
-    monkeypatch.setattr("faceage_jax.inference.explain.PATHS_PER_TREE", 64)
+    monkeypatch.setattr("faceage_jax.inference.jax_backend.PATHS_PER_TREE", 64)
     estimator = AgeEstimator.load(cropped / "run")
     (face,) = estimator.predict(cropped / "img/0.jpg")
     paths = estimator.explain(face).paths
@@ -188,7 +239,9 @@ def test_a_file_of_the_wrong_shape_is_named(cropped, faceage, tmp_path, name, co
     folder = shutil.copytree(cropped / "run/model", tmp_path / "model")
     (folder / name).write_text(content)
     status, _, err = faceage("evaluate", f"--model={folder}", "--dataset=cropped", f"--workdir={tmp_path}/score")
-    assert (status, name in err, "damaged" in err) == (2, True, True)
+    assert status == 2, err
+    assert name in err
+    assert "damaged" in err
 
 
 def test_the_model_card(demo_run):

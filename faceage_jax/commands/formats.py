@@ -11,7 +11,7 @@ import numpy as np
 
 from faceage_jax import spreadsheet, wording
 from faceage_jax.inference.answers import Age, Face, Skipped, Track
-from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.stored.model_info import ModelInfo
 
 _BOX, _OF_A_TRACK = ("x", "y", "width", "height"), ("first_second", "last_second", "frames")
 
@@ -28,9 +28,9 @@ class Outcome:
 Writer = Callable[[Outcome], None]
 
 
-def field_names(model: SavedModel, at_least: Sequence[int]) -> list[str]:
+def field_names(model: ModelInfo, at_least: Sequence[int]) -> list[str]:
     in_years = ["age", "low", "high", "calibrated", *(f"p_at_least_{age}" for age in dict.fromkeys(at_least))]
-    return in_years * (not model.architecture.scale.groups) + ["group"] * bool(model.groups)
+    return in_years * (not model.scale.groups) + ["group"] * bool(model.groups)
 
 
 def jsonl(names: list[str]) -> Writer:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from faceage_jax.ages import AgeScale
-from faceage_jax.inference.answers import Age, Face
-from faceage_jax.inference.explain import Explanation
+from faceage_jax.inference.answers import Age, Explanation, Face
 
 _PATHS_SHOWN = 15
 

@@ -20,7 +20,7 @@ from faceage_jax.inference import reading
 from faceage_jax.inference.answers import UNLIKE, Face
 from faceage_jax.inference.estimator import AgeEstimator
 from faceage_jax.scoring import familiarity
-from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.stored.model_info import ModelInfo
 
 SOME_UNREADABLE = 3
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> int:
     estimator = AgeEstimator.load(args.model, detector=args.detector)
-    scale = estimator.model.architecture.scale
+    scale = estimator.model.scale
     reading.thresholds(args.at_least, scale)
     _warn_of_limits(estimator.model)
     # Listed before anything is drawn, so that copies written into an input folder are not read back.
@@ -82,10 +82,10 @@ def _outcomes(estimator: AgeEstimator, paths: list[str], args: argparse.Namespac
                 yield Outcome(path, tracks, tracks.skipped, video=True)
 
 
-def _warn_of_limits(model: SavedModel) -> None:
+def _warn_of_limits(model: ModelInfo) -> None:
     if model.record["run"]["synthetic"]:
         log.warning("This model was trained on synthetic drawings. Its ages for real faces mean nothing.")
-    if not model.calibration.calibrated and not model.architecture.scale.groups:
+    if not model.calibration.calibrated and not model.scale.groups:
         basis = wording.people_or_photos(model.calibration.people, model.calibration.images)
         log.warning("Intervals are uncalibrated: validation had exact ages for only %s.", basis)
     if model.alignment.method == "none":

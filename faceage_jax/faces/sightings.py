@@ -84,21 +84,21 @@ class Sighter:
         height, width = photo.pixels.shape[:2]
         return self._undetected(_clipped(Edges(0, 0, width, height), photo), photo.pixels, None)
 
-    def in_box(self, photo: Decoded, box: Box) -> Sighting:
-        """In a photo that is not reduced."""
-        x, y, width, height = box = Box(*box)
-        inside = photo.pixels[max(0, y) : max(0, y + height), max(0, x) : max(0, x + width)]
-        if not inside.size or max(width, height) > 4 * max(photo.pixels.shape):
+    def in_boxes(self, photo: Photo, boxes: list[Edges]) -> list[Sighting]:
+        with decoded(photo, reduce=False) as whole:
+            return [dataclasses.replace(self._in_box(whole, box), box=Box(*box.xywh)) for box in boxes]
+
+    def _in_box(self, photo: Decoded, box: Edges) -> Sighting:
+        left, top, right, bottom = (max(0, round(edge)) for edge in box)
+        inside = photo.pixels[top:bottom, left:right]
+        if not inside.size or max(box.width, box.height) > 4 * max(photo.pixels.shape):
             shape = "x".join(map(str, photo.pixels.shape[1::-1]))
             raise UnreadablePhoto(f"the box {box.xywh} does not fit its {shape} pixels; a box is x, y, width, height")
         if self._detector is None:
-            return self._undetected(box, inside, None)
-        corners = x, y, x + width, y + height
-        if faces := choose.faces_in_box(self._detector, photo.pixels, corners):
-            best = max(faces, key=lambda face: choose.fit(face, corners))
-            return dataclasses.replace(self._detected(photo, best), box=box)
-        guess = _TEMPLATE_IN_A_BOX * np.sqrt(width * height) + (x + width / 2, y + height / 2)
-        return self._undetected(box, photo.pixels, guess)
+            return self._undetected(Box(*box.xywh), inside, None)
+        if faces := choose.faces_in_box(self._detector, photo.pixels, box):
+            return self._detected(photo, max(faces, key=lambda face: face.box.iou(box)))
+        return self._undetected(Box(*box.xywh), photo.pixels, _TEMPLATE_IN_A_BOX * box.size + box.centre)
 
     def _detected(self, photo: Decoded, face: Detection) -> Sighting:
         crop, quality, small = self._cut(photo.pixels, face.landmarks, face.box.size)

@@ -1,4 +1,4 @@
-"""What the estimator returns."""
+"""The results that the estimator returns. Their boxes are x, y, width and height, in the upright photo's pixels."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from faceage_jax.faces.align import Landmarks
+from faceage_jax.faces.box import Xywh
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.faces.sightings import Box
 
 NO_FACE, POOR, UNLIKE = "no face found", "little detail or light", "unlike its calibration"
 UNSTEADY = "its frames disagree"
@@ -17,48 +17,49 @@ UNSTEADY = "its frames disagree"
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Age:
-    """A model that was trained on age groups sets `group`. One with those as classes leaves the years None."""
+    """An estimated age. If the model's classes are age groups, it has a `group` and no years."""
 
-    probabilities: Float[np.ndarray, " bins"] = dataclasses.field(repr=False)  # The head's, over its range.
+    probabilities: Float[np.ndarray, " bins"] = dataclasses.field(repr=False)  # For each age or group of the model.
     age: float | None = None
     low: float | None = None  # With `high`, the 90% interval.
     high: float | None = None
     calibrated: bool = False
     doubt: str | None = None  # Why the model's calibration does not hold for this face.
-    p_at_least: float | dict[int, float] | None = None  # Of the age given as `at_least`, or of each of several.
+    p_at_least: float | dict[int, float] | None = None  # For the age given as `at_least`, or for each of several.
     group: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Face(Age):
-    box: Box
-    aligned: Rgb = dataclasses.field(repr=False)  # What the model saw.
-    face_found: bool | None = None  # None for a model that takes photos whole, and so never looks.
-    score: float | None = None  # The detector's.
+    """A face in a photo, with its age."""
+
+    box: Xywh
+    aligned: Rgb = dataclasses.field(repr=False)  # The model's input.
+    face_found: bool | None = None  # None for a model that takes whole photos and so uses no detector.
+    score: float | None = None  # The detector's confidence.
     landmarks: Landmarks | None = dataclasses.field(default=None, repr=False)
     embedding: Float[np.ndarray, " width"] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Track(Age):
-    """One face, followed through a video."""
+    """A face that was followed through a video, with its age."""
 
     first_second: float
     last_second: float
-    frames: int  # That its age rests on.
-    boxes: Float[np.ndarray, "sightings 5"] = dataclasses.field(repr=False)  # The second, then the box.
+    frames: int  # How many frames the age was averaged over.
+    boxes: Float[np.ndarray, "detections 5"] = dataclasses.field(repr=False)  # The second, then the box.
 
     @property
-    def box(self) -> Box:
-        """Where it came in."""
-        x, y, width, height = self.boxes[0, 1:].astype(int).tolist()
-        return x, y, width, height
+    def box(self) -> Xywh:
+        """The track's first box."""
+        return tuple(self.boxes[0, 1:].astype(int).tolist())
 
 
 class Skipped(NamedTuple):
-    """What was detected, but cannot be judged. In a video, the box is the last."""
+    """A detection that gets no age. In a video, `box` is its last box."""
 
-    box: Box
+    box: Xywh
     reason: str
     first_second: float | None = None
     last_second: float | None = None
@@ -68,7 +69,7 @@ Answer = TypeVar("Answer", bound=Age)
 
 
 class Answers(list[Answer]):
-    """A list of what got an age, which also knows what was `skipped`."""
+    """A list of the faces or tracks that got an age. Its attribute `skipped` lists the others."""
 
     def __init__(self, answers: Iterable[Answer] = (), skipped: Iterable[Skipped] = ()) -> None:
         super().__init__(answers)
@@ -80,6 +81,19 @@ class Result(NamedTuple):
     faces: Answers[Face]
     error: str | None = None
 
-    @property
-    def skipped(self) -> list[Skipped]:
-        return self.faces.skipped
+
+@dataclasses.dataclass(frozen=True)
+class TreePath:
+    """A path from the root of one of the forest's trees to a leaf."""
+
+    tree: int
+    turns: str  # L or R for each level.
+    probability: float  # Within its tree.
+    leaf_age: float  # Years; for age groups, a position among the groups' indices.
+    leaf_spread: float  # The leaf's standard deviation.
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    head_maps: Float[np.ndarray, "heads height width"] | None  # Each ABC head's output energy, scaled to peak at 1.
+    paths: list[TreePath]  # The most likely paths of each tree. It is empty for a model without a forest.

@@ -1,56 +1,70 @@
-"""Ages for the faces in photos and videos, from a trained model."""
+"""`AgeEstimator`, which gives ages for the faces in photos and videos. This module imports no JAX."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
-import jax
 import numpy as np
+from jaxtyping import UInt8
 
-from faceage_jax import parallel, wording, xla
+from faceage_jax import parallel, wording
+from faceage_jax.distribution import Examined
 from faceage_jax.errors import UserError
 from faceage_jax.faces import decode, following, listing
-from faceage_jax.faces.decode import Photo, UnreadablePhoto
-from faceage_jax.faces.sightings import Box, Sighter, Sighting
+from faceage_jax.faces.box import Box
+from faceage_jax.faces.decode import Photo, Rgb, UnreadablePhoto
+from faceage_jax.faces.sightings import Sighter, Sighting
 from faceage_jax.faces.video import Video, frames_of
 from faceage_jax.inference import forks, reading
-from faceage_jax.inference.answers import Answers, Face, Result, Skipped, Track
-from faceage_jax.inference.explain import Explainer, Explanation
+from faceage_jax.inference.answers import Answers, Explanation, Face, Result, Skipped, Track
 from faceage_jax.inference.reading import AtLeast, Thresholds
-from faceage_jax.models.model import Examined
-from faceage_jax.models.weights import model_with
-from faceage_jax.stored import model_folder
+from faceage_jax.library_call import library_call
+from faceage_jax.stored import model_info
+from faceage_jax.stored.model_info import ModelInfo
 
-BATCH_SIZES = (1, 4, 16)  # The only shapes that are ever compiled.
+_BATCH = 16  # `predict_many` collects this many faces before it runs the model.
 
 
-class _Cut(NamedTuple):
-    """A photo reduced to its faces, so that little memory waits for the model."""
+class Backend(Protocol):
+    """Runs a model's network. Detection, calibration and all checks are the estimator's work."""
+
+    def examine(self, faces: UInt8[np.ndarray, "faces res res 3"]) -> Examined:
+        """Returns ages, probabilities and embeddings as NumPy arrays, for one or more aligned faces."""
+
+    def explain(self, face: Rgb) -> Explanation: ...
+
+
+class _Found(NamedTuple):
+    """The faces of one photo. The photo itself is dropped, so that little memory waits for the model."""
 
     path: str | None
-    sightings: Sequence[Sighting] = ()
+    faces: Sequence[Sighting] = ()
     skipped: Sequence[Skipped] = ()
     error: str | None = None
 
 
 class AgeEstimator:
-    def __init__(self, model: model_folder.SavedModel, detector: str | os.PathLike[str] | None = None) -> None:
+    """Estimates the age of each face in a photo or a video. Create one with `AgeEstimator.load()`."""
+
+    @library_call()
+    def __init__(
+        self, model: ModelInfo, detector: str | os.PathLike[str] | None = None, backend: Backend | None = None
+    ) -> None:
         forks.refuse_after_fork()
-        self.model = model
-        self._sighter = Sighter(model.alignment, model.architecture.res, detector)
-        self._arrays = jax.device_put(model.arrays)
-        self._examine = jax.jit(
-            lambda arrays, images: model_with(model.architecture, model.compute, arrays).examine(images),
-            compiler_options=xla.compiler_options(),
-        )
-        self._explainer = Explainer(model.architecture, self._arrays)
+        # The detector comes first, so that its failure does not follow a large download of weights.
+        self._sighter = Sighter(model.alignment, model.res, detector)
+        if backend is None:
+            from faceage_jax.inference.jax_backend import JaxBackend
+
+            backend = JaxBackend(model)
+            model = backend.model
+        self.model, self._backend = model, backend
 
     @classmethod
     def load(cls, model: str | os.PathLike[str] = "builtin", *, detector: str | os.PathLike[str] | None = None) -> Self:
-        """`model` is `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo id."""
-        forks.refuse_after_fork()
-        xla.take_memory_as_needed()
-        return cls(model_folder.load(model), detector)
+        """Loads `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo."""
+        return cls(model_info.load(model), detector)
 
     def predict(
         self,
@@ -61,18 +75,18 @@ class AgeEstimator:
         boxes: Iterable[Sequence[float]] | None = None,
         embedding: bool = False,
     ) -> Answers[Face]:
-        """Every face that can be judged, largest first. The list's `skipped` has the others.
+        """Returns the faces that get an age, largest first. The list's `skipped` has the others.
 
-        `photo` is a path, bytes, an open file, a PIL image or a uint8 RGB array. With `cropped` it is taken to show one
-        face, and with `boxes` (x, y, width, height) one in each, in their order. Those get an age whatever is found.
+        `photo` is a path, bytes, an open file, a PIL image or a uint8 RGB array. With `cropped`, it counts as one face.
+        With `boxes` (x, y, width, height), each box counts as one face. Such faces are never skipped.
         """
         if isinstance(photo, str | os.PathLike) and os.path.isdir(photo):
             raise UserError(f"{photo} is a folder. Use predict_many for folders.")
         ages = self._ready(at_least)
-        cut = self._cut(photo, cropped, None if boxes is None else _checked(boxes))
-        if cut.error:
-            raise UnreadablePhoto(f"{wording.one_line(cut.path or 'The photo')}: {cut.error}")
-        return next(self._finish([cut], ages, embedding)).faces
+        found = self._find(photo, cropped, None if boxes is None else _checked(boxes))
+        if found.error:
+            raise UnreadablePhoto(f"{wording.one_line(found.path or 'The photo')}: {found.error}")
+        return next(self._answer([found], ages, embedding)).faces
 
     def predict_many(
         self,
@@ -82,20 +96,20 @@ class AgeEstimator:
         cropped: bool = False,
         embedding: bool = False,
     ) -> Iterator[Result]:
-        """A result for each photo, and for each in a folder, in order and in constant memory.
+        """Yields a result for each photo, in order and in constant memory. A folder stands for its photos.
 
         An unreadable photo has an `error`, and does not stop the rest.
         """
-        ages, waiting = self._ready(at_least), []
-        for cut in parallel.map_in_threads(lambda photo: self._cut(photo, cropped), _one_by_one(photos), decode.bulk):
-            waiting.append(cut)
-            if sum(len(cut.sightings) or 0.25 for cut in waiting) >= BATCH_SIZES[-1]:
-                yield from self._finish(waiting, ages, embedding)
+        ages, waiting, each = self._ready(at_least), [], _one_by_one(photos)
+        for found in parallel.map_in_threads(lambda photo: self._find(photo, cropped), each, decode.bulk):
+            waiting.append(found)
+            if sum(len(found.faces) or 0.25 for found in waiting) >= _BATCH:
+                yield from self._answer(waiting, ages, embedding)
                 waiting = []
-        yield from self._finish(waiting, ages, embedding)
+        yield from self._answer(waiting, ages, embedding)
 
     def predict_video(self, video: Video, *, fps: float | None = None, at_least: AtLeast = None) -> Answers[Track]:
-        """One age for each face that was followed, in the order of their coming.
+        """Follows each face through a video, and returns one age for each, in order of appearance.
 
         `video` is a path, bytes or an open file, or frames together with their `fps`.
         """
@@ -103,81 +117,71 @@ class AgeEstimator:
         for trail in following.trails(frames_of(video, fps), self._sighter):
             first, last = trail.path[0][0], trail.path[-1][0]
             if trail.unfit:
-                tracks.skipped.append(Skipped(trail.last.box, trail.unfit, first, last))
+                tracks.skipped.append(Skipped(trail.last.box.xywh, trail.unfit, first, last))
                 continue
-            fit = [sighting for _, sighting in trail.kept if not sighting.unfit]
-            fields = reading.age_fields(self.model, fit, Examined.joined(self._run(fit)), ages)
+            views = [view for _, view in trail.kept if not view.unfit]
+            fields = reading.age_fields(self.model, views, self._examine(views), ages)
             tracks.append(
-                Track(**fields, first_second=first, last_second=last, frames=len(fit), boxes=np.array(trail.path))
+                Track(**fields, first_second=first, last_second=last, frames=len(views), boxes=np.array(trail.path))
             )
         tracks.sort(key=lambda track: (track.first_second, track.box))
         return tracks
 
     def explain(self, face: Face) -> Explanation:
+        """Shows where the model's ABC heads respond to a face, and which paths its forest takes."""
         forks.refuse_after_fork()
-        return self._explainer(face.aligned)
+        return self._backend.explain(face.aligned)
 
     def _ready(self, at_least: AtLeast) -> Thresholds:
         forks.refuse_after_fork()
-        return reading.thresholds(at_least, self.model.architecture.scale)
+        return reading.thresholds(at_least, self.model.scale)
 
-    def _cut(self, photo: Photo | UnreadablePhoto, cropped: bool, boxes: list[Box] | None = None) -> _Cut:
+    def _find(self, photo: Photo | UnreadablePhoto, cropped: bool, boxes: list[Box] | None = None) -> _Found:
         path = os.fsdecode(photo) if isinstance(photo, str | os.PathLike) else None
         try:
             if isinstance(photo, UnreadablePhoto):
                 raise photo
             photo = decode.detached(photo, copy=False)  # An open file can be read only once.
-            if boxes is not None:
-                with decode.decoded(photo, reduce=False) as whole:
-                    return _Cut(path, [self._sighter.in_box(whole, box) for box in boxes])
-            sightings = self._sighter.in_photo(photo, cropped)
+            faces = self._sighter.in_photo(photo, cropped) if boxes is None else self._sighter.in_boxes(photo, boxes)
         except UnreadablePhoto as error:
-            return _Cut(path, error=str(error))
-        if cropped:
-            return _Cut(path, sightings)
-        skipped = [Skipped(sighting.box, sighting.unfit) for sighting in sightings if sighting.unfit]
-        return _Cut(path, [sighting for sighting in sightings if not sighting.unfit], skipped)
+            return _Found(path, error=str(error))
+        if cropped or boxes:
+            return _Found(path, faces)
+        skipped = [Skipped(face.box.xywh, face.unfit) for face in faces if face.unfit]
+        return _Found(path, [face for face in faces if not face.unfit], skipped)
 
-    def _finish(self, cuts: list[_Cut], ages: Thresholds, embedding: bool) -> Iterator[Result]:
-        results = self._run([sighting for cut in cuts for sighting in cut.sightings])
-        for cut in cuts:
+    def _answer(self, photos: list[_Found], ages: Thresholds, embedding: bool) -> Iterator[Result]:
+        batch = [face for photo in photos for face in photo.faces]
+        outputs = map(self._examine(batch).at, ([row] for row in range(len(batch)))) if batch else ()
+        for photo in photos:
             faces = [
                 Face(
-                    **reading.age_fields(self.model, [sighting], examined, ages),
-                    box=sighting.box,
-                    aligned=sighting.crop,
-                    face_found=sighting.found,
-                    score=sighting.score,
-                    landmarks=sighting.landmarks,
-                    embedding=examined.embedding[0].copy() if embedding else None,
+                    **reading.age_fields(self.model, [face], output, ages),
+                    box=face.box.xywh,
+                    aligned=face.crop,
+                    face_found=face.found,
+                    score=face.score,
+                    landmarks=face.landmarks,
+                    embedding=output.embedding[0] if embedding else None,
                 )
-                for sighting, examined in zip(cut.sightings, results, strict=False)
+                for face, output in zip(photo.faces, outputs, strict=False)
             ]
-            yield Result(cut.path, Answers(faces, cut.skipped), cut.error)
+            yield Result(photo.path, Answers(faces, photo.skipped), photo.error)
 
-    def _run(self, sightings: list[Sighting]) -> Iterator[Examined]:
-        """A batch of one for each."""
-        crops = [sighting.crop for sighting in sightings]
-        while crops:
-            size = max(size for size in BATCH_SIZES if len(crops) >= 0.75 * size)  # Padding costs as much as a face.
-            batch, crops = crops[:size], crops[size:]
-            padded = np.stack(batch + batch[:1] * (size - len(batch)))
-            examined = jax.device_get(self._examine(self._arrays, padded))
-            yield from (examined.at(slice(at, at + 1)) for at in range(len(batch)))
+    def _examine(self, faces: list[Sighting]) -> Examined:
+        return self._backend.examine(np.stack([face.crop for face in faces]))
 
 
 def _checked(boxes: Iterable[Sequence[float]]) -> list[Box]:
-    try:
-        whole = [(round(float(x)), round(float(y)), round(float(w)), round(float(h))) for x, y, w, h in boxes]
-    except (TypeError, ValueError, OverflowError):
-        whole = [(0, 0, 0, 0)]
-    if any(min(box[2:]) < 2 for box in whole):
-        raise UserError("`boxes` is a list of (x, y, width, height), in pixels of the upright photo.")
-    return whole
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        checked = [Box.from_xywh(*(round(float(number)) for number in box)) for box in boxes]
+        if all(min(box.width, box.height) >= 2 for box in checked):
+            return checked
+    raise UserError("`boxes` must be a list of (x, y, width, height), in pixels of the upright photo.")
 
 
 def _one_by_one(photos: Any) -> Iterator[Photo | UnreadablePhoto]:
-    """Each is detached before the next is asked for, since a generator may refill one array, or close its file."""
+    """Yields a copy of each photo, since a generator may refill its array or close its file for the next one."""
     array = isinstance(photos, np.ndarray) and photos.ndim < 4
     single = isinstance(photos, str | bytes | bytearray | memoryview) or hasattr(photos, "read") or array
     for photo in [photos] if single or not isinstance(photos, Iterable) else photos:

@@ -3,16 +3,16 @@
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import mesh
+from faceage_jax.distribution import Examined
 from faceage_jax.inference.batched import examine_rows, host_pipeline, scoring_batch
 from faceage_jax.inference.frozen import FrozenFeatures
-from faceage_jax.models.model import Examined
 from faceage_jax.models.weights import frozen_names
 from faceage_jax.stored import feature_cache
 from faceage_jax.stored.model_folder import SavedModel
 
 
 class Examiner:
-    """A head on a frozen backbone shares the features in `cache` with training."""
+    """Gives a model's outputs for rows. With a frozen backbone, it shares the features in `cache` with training."""
 
     def __init__(self, model: SavedModel, dataset: Dataset, cache: str | None = None) -> None:
         architecture, arrays = model.architecture, model.arrays
@@ -31,4 +31,6 @@ class Examiner:
 
     def __call__(self, rows: Indices) -> Examined:
         self.prepare(rows)
-        return examine_rows(self._model.architecture, self._arrays, self._pipeline, rows, self._model.compute)
+        model = self._model
+        examined = examine_rows(model.architecture, self._arrays, self._pipeline, rows, model.compute)
+        return examined._replace(estimate=model.correction(examined.estimate, model.scale))

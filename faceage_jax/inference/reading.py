@@ -1,4 +1,4 @@
-"""From what a model makes of one or several sightings of a face to an age, and how far to trust it."""
+"""Turning a model's output for one face into an age, an interval and any doubt about them."""
 
 import dataclasses
 import numbers
@@ -9,23 +9,24 @@ import numpy as np
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
+from faceage_jax.distribution import Examined
 from faceage_jax.errors import UserError
 from faceage_jax.faces.quality import CUT_OFF
 from faceage_jax.faces.sightings import Sighting
 from faceage_jax.inference.answers import NO_FACE, POOR, UNLIKE, UNSTEADY
-from faceage_jax.models.model import Examined
 from faceage_jax.scoring.familiarity import WIDEST, Looks
-from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.stored.model_info import ModelInfo
 
 AtLeast = int | Iterable[int] | None
 Thresholds = int | tuple[int, ...] | None
 
 
 def thresholds(at_least: AtLeast, scale: AgeScale) -> Thresholds:
+    """Checks that the model can tell who is at least as old as each of the given ages."""
     if at_least is None:
         return None
     if scale.groups:
-        raise UserError("This model names age groups, so it has no probability of being at least an age.")
+        raise UserError("This model predicts age groups, so it cannot give the probability of being at least an age.")
     ages = tuple(at_least) if isinstance(at_least, Iterable) and not isinstance(at_least, str) else (at_least,)
     for age in ages:
         if not isinstance(age, numbers.Real) or age not in range(scale.first + 1, scale.last + 1):
@@ -36,18 +37,21 @@ def thresholds(at_least: AtLeast, scale: AgeScale) -> Thresholds:
     return tuple(map(int, ages)) if isinstance(at_least, Iterable) else int(at_least)
 
 
-def age_fields(model: SavedModel, sightings: list[Sighting], examined: Examined, ages: Thresholds) -> dict[str, Any]:
-    """Those of an `Age`. Sightings of one face share most of their error, so several give no narrower interval."""
-    scale, groups, estimate = model.architecture.scale, model.groups, examined.estimate
-    probabilities = estimate.probabilities.mean(0, keepdims=True)
-    widenings = [
-        WIDEST if seen.unfit and seen.found else model.familiarity.widening(seen.quality) for seen in sightings
-    ]
+def age_fields(model: ModelInfo, views: list[Sighting], examined: Examined, ages: Thresholds) -> dict[str, Any]:
+    """Returns the fields of an `Age`, from one view of a face or from several frames of it.
+
+    Frames of one face share most of their error, so more frames do not narrow the interval.
+    """
+    scale, groups = model.scale, model.groups
+    estimate = model.correction(examined.estimate, scale)
+    age, probabilities = float(estimate.age.mean()), estimate.probabilities.mean(0, keepdims=True)
+    own, familiarity = model.calibration.at(age), model.familiarity.at(age)
+    widenings = [WIDEST if view.unfit and view.found else familiarity.widening(view.quality) for view in views]
     doubts = {
-        NO_FACE: [seen.found is False for seen in sightings],
-        CUT_OFF: [seen.unfit == CUT_OFF for seen in sightings],
+        NO_FACE: [view.found is False for view in views],
+        CUT_OFF: [view.unfit == CUT_OFF for view in views],
         POOR: np.greater(widenings, 1),
-        UNLIKE: model.familiarity.unlike(Looks(examined.embedding, np.array([seen.thumbnail for seen in sightings]))),
+        UNLIKE: familiarity.unlike(Looks(examined.embedding, np.array([view.thumbnail for view in views]))),
     }
     fields = {
         "probabilities": probabilities[0],
@@ -56,17 +60,19 @@ def age_fields(model: SavedModel, sightings: list[Sighting], examined: Examined,
     }
     if scale.groups:
         return fields
-    own, widening = model.calibration, float(np.median(widenings))
+    widening = float(np.median(widenings))
     calibration = dataclasses.replace(own, stretch=own.stretch * widening, slope=own.slope / widening)
 
-    def chance(age: int) -> float:
-        return float(calibration.at_least(age, estimate, scale).mean())
+    def chance(least: int) -> float:
+        return float(calibration.at_least(least, estimate, scale).mean())
 
     low, high = calibration.interval(estimate, scale)
-    if low.max() > high.min():  # It may be two people.
+    if low.max() > high.min():  # The frames may show two people.
         low, high, fields["doubt"] = low.min(), high.max(), UNSTEADY
     return fields | {
-        **{name: float(years.mean()) for name, years in {"age": estimate.age, "low": low, "high": high}.items()},
+        "age": age,
+        "low": float(low.mean()),
+        "high": float(high.mean()),
         "calibrated": own.calibrated and not fields["doubt"],
-        "p_at_least": {age: chance(age) for age in ages} if isinstance(ages, tuple) else ages and chance(ages),
+        "p_at_least": {least: chance(least) for least in ages} if isinstance(ages, tuple) else ages and chance(ages),
     }

@@ -1,0 +1,62 @@
+"""The estimator's backend for a JAX model. Prediction imports JAX only through this module."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from faceage_jax import xla
+from faceage_jax.distribution import Examined
+from faceage_jax.faces.decode import Rgb
+from faceage_jax.inference import forks
+from faceage_jax.inference.answers import Explanation, TreePath
+from faceage_jax.models.interface import Compute
+from faceage_jax.models.model import Images
+from faceage_jax.models.weights import Arrays, model_with
+from faceage_jax.stored import model_folder
+from faceage_jax.stored.model_info import ModelInfo
+
+BATCH_SIZES = (1, 4, 16)  # The only shapes that are ever compiled.
+PATHS_PER_TREE = 3
+
+
+class JaxBackend:
+    def __init__(self, info: ModelInfo) -> None:
+        forks.note_jax_started()
+        xla.take_memory_as_needed()
+        self.model = model = info if isinstance(info, model_folder.SavedModel) else model_folder.load(info)
+        self._arrays = jax.device_put(model.arrays)
+
+        def examine(arrays: Arrays, images: Images) -> Examined:
+            return model_with(model.architecture, model.compute, arrays).examine(images)
+
+        def look_inside(arrays: Arrays, images: Images) -> tuple[Any, Any]:
+            network = model_with(model.architecture, Compute(), arrays)
+            outputs, features = network(images)
+            return features.head_maps, network.head.tree_leaves(outputs)
+
+        self._examine = jax.jit(examine, compiler_options=xla.compiler_options())
+        self._look_inside = jax.jit(look_inside)
+
+    def examine(self, faces: np.ndarray) -> Examined:
+        parts = []
+        while len(faces):
+            size = max(size for size in BATCH_SIZES if len(faces) >= 0.75 * size)  # Padding costs as much as a face.
+            batch, faces = faces[:size], faces[size:]
+            padded = np.resize(batch, (size, *batch.shape[1:]))
+            parts.append(jax.device_get(self._examine(self._arrays, padded)).at(slice(len(batch))))
+        return Examined.joined(parts)
+
+    def explain(self, face: Rgb) -> Explanation:
+        energy, forest = jax.device_get(self._look_inside(self._arrays, face[None]))
+        maps = None if energy is None else np.moveaxis(energy[0] / np.maximum(energy[0].max((0, 1)), 1e-30), -1, 0)
+        return Explanation(maps, _likeliest_paths(*forest) if forest else [])
+
+
+def _likeliest_paths(log_weights: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> list[TreePath]:
+    depth, paths = log_weights.shape[-1].bit_length() - 1, []
+    for tree, weights in enumerate(np.exp(log_weights[0])):
+        for leaf in np.argsort(-weights)[:PATHS_PER_TREE]:
+            turns = f"{leaf:0{depth}b}".replace("0", "L").replace("1", "R")
+            paths.append(TreePath(tree, turns, *map(float, (weights[leaf], means[tree, leaf], spreads[tree, leaf]))))
+    return paths
