@@ -10,29 +10,24 @@ from faceage_jax.data_prep.table import read_table
 
 GROUPS = ("0-2", "4-6", "8-12", "15-20", "25-32", "38-43", "48-53", "60-100")
 _TABLES = [f"fold_{fold}_data.txt" for fold in range(5)]
-_DOWNLOADS = {"aligned": "landmark_aligned_face", "faces": "coarse_tilt_aligned_face"}  # The first is preferred.
-_EXPECTED = f"{_TABLES[0]} to {_TABLES[-1]} and " + " or ".join(
-    f"{name}/<user>/{prefix}.<face>.<photo>.jpg" for name, prefix in _DOWNLOADS.items()
-)
+_FOLDERS = {"landmark_aligned_face": "aligned", "coarse_tilt_aligned_face": "faces"}  # The first is preferred.
+_EXPECTED = f"{_TABLES[0]} to {_TABLES[-1]}, and the photos in aligned/ or faces/"
 
 
 def read(folder: Path) -> Source:
     found = sorted(files_under(folder, _EXPECTED), key=lambda file: len(file.parts))  # The shallowest copy counts.
     labels = next((file.parent for file in found if file.name == _TABLES[0]), None)
-    downloads = ((*download, file) for download in _DOWNLOADS.items() for file in found)
-    download = next(
-        ((name, prefix, file.parents[1]) for name, prefix, file in downloads if file.name.startswith(prefix)), None
-    )
-    if labels is None or download is None or not all((labels / name).exists() for name in _TABLES):
+    sample = next((file for prefix in _FOLDERS for file in found if file.name.startswith(f"{prefix}.")), None)
+    if labels is None or sample is None or not all((labels / name).exists() for name in _TABLES):
         raise wrong_folder(folder, _EXPECTED)
-    download_name, prefix, photos = download
+    prefix, photos = sample.name.partition(".")[0], sample.parent.parent
 
     source = Source(Description("adience", "official", groups=GROUPS))
     listed = set()
     for fold, table in enumerate(_TABLES):
         for line, cells, fault in read_table(labels / table, ("user_id", "original_image", "face_id", "age")):
             name = f"{cells['user_id']}/{prefix}.{cells['face_id']}.{cells['original_image']}"
-            where, path = f"{table} {line}", f"{download_name}/{name}"
+            where, path = f"{table} {line}", f"{_FOLDERS[prefix]}/{name}"
             group = "-".join(re.findall("[0-9]+", cells["age"]))
             if fault:
                 source.problems.append(Problem(where, path, fault))

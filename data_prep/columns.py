@@ -1,4 +1,4 @@
-"""Which column of a user's table has which role."""
+"""Decides which column of a user's table has which role."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from faceage_jax.data.subjects import names_nobody, subject_key
 from faceage_jax.data_prep import labels
 from faceage_jax.errors import UserError
 
-Roles = dict[str, str]  # The column of each role. Where a user gives them, "" says that none has it.
+Roles = dict[str, str]  # The column of each role. From a user, "" means that no column has the role.
 
 PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -68,7 +68,7 @@ def could_be(name: str, role: str, given: Roles) -> bool:
 
 
 def assign(source: object, table: Mapping[str, Sequence[str]], given: Roles, unlabelled: bool) -> Roles:
-    """Gives the roles to the columns of `table`, and stops wherever a wrong guess would spoil a result."""
+    """Finds the column for each role. Where a wrong guess would spoil a result, it asks the user."""
     for role, wanted in given.items():
         if wanted and not any(could_be(name, role, given) for name in table):
             raise UserError(f"{source} has no column {wanted!r} for {role}. It has {wording.some_of(list(table), 20)}.")
@@ -131,7 +131,7 @@ def _whole_box(source: object, box: Roles, names: list[str], given: Roles) -> Ro
 
 
 def _suits(role: str, name: str, cells: Sequence[str]) -> bool:
-    """Whether the cells bear out what the column's name suggests."""
+    """Whether a column's cells fit the role that its name suggests."""
     if role in ("split", "fold") and name != "split":
         has_parts = any(cell.casefold() in PARTS for cell in cells)
         if role == "fold":
@@ -155,13 +155,12 @@ def _refuse_possible_subjects(source: object, table: Mapping[str, Sequence[str]]
 def _may_name_people(name: str, cells: Sequence[str]) -> bool:
     ids = [subject_key(cell) for cell in cells if not names_nobody(cell)]
     distinct, words = set(ids), re.findall(r"[^\W\d_]+", name)
-    if len(distinct) in (1, len(ids)):  # Ids that never repeat are kept apart by a split by photo too.
+    if len(distinct) in (1, len(ids)):  # If ids never repeat, a split by photo is a split by person.
         return False
     personal = [word for word in words if _PERSON_WORDS.fullmatch(word)]
-    if any(map(_OTHER_WORDS.fullmatch, words)):  # Such as camera_id or subject_gender, with few values.
-        return bool(personal) and (
-            len(distinct) > _MANY_VALUES or personal[-1] == words[-1] not in ("id", "name", "code", "key")
-        )
+    if any(map(_OTHER_WORDS.fullmatch, words)):  # camera_id is a group, unless it has many values.
+        ends_in_a_person = words[-1] in personal and words[-1] not in ("id", "name", "code", "key")
+        return ends_in_a_person or (bool(personal) and len(distinct) > _MANY_VALUES)
     if personal:
         return True
     enough = len(distinct) >= (3 if all(map(_SERIAL.fullmatch, distinct)) else _FEW_VALUES)

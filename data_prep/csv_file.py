@@ -7,14 +7,12 @@ from faceage_jax.data_prep.source import Source
 from faceage_jax.data_prep.table import read_table
 from faceage_jax.errors import UserError
 
-_REMEDY = (
-    "Say which column is which, as in --columns=path=filename,age=years, or pass --unlabelled if there are no ages."
-)
+_REMEDY = "Name the columns, as in --columns=path=filename,age=years, or pass --unlabelled if there are no ages."
 
 
 def read(table: Path, given: columns.Roles | None = None, unlabelled: bool = False) -> Source:
     if table.is_dir():
-        raise UserError(f"{table} is a folder. Name the table's file, or use `faceage prepare folders`.")
+        raise UserError(f"{table} is a folder. Pass the path of the table, or use `faceage prepare folders`.")
     given = given or {}
     required = {given.get(role) or role: role for role in (("path",) if unlabelled else ("path", "age"))}
 

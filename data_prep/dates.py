@@ -1,4 +1,4 @@
-"""Ages from the dates of birth and of capture."""
+"""Computes ages from the date of birth and the date on which a photo was taken."""
 
 import contextlib
 import datetime
@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from faceage_jax.data_prep.labels import parse_age
 from faceage_jax.data_prep.source import BadLabel
+from faceage_jax.errors import UserError
 
 _ORDERS = ("%d %m %Y", "%m %d %Y")
 _UNMISTAKABLE = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
@@ -17,12 +18,8 @@ _PLACEHOLDERS = ("0001-01-01", "1753-01-01", "1899-12-30", "1899-12-31", "1900-0
 _CLOCK_STARTS = {"born": ("1970-01-01",), "taken": ("1970-01-01", "1980-01-01", "2000-01-01")}
 
 
-class AmbiguousDates(Exception):
-    """The age depends on whether day or month comes first. The message gives both ages."""
-
-
 class Calendar:
-    """Reads one table's dates. One such as 25/03/2020 settles for all of them whether day or month comes first."""
+    """Reads one table's dates. A date such as 25/03/2020 shows for all of them whether day or month comes first."""
 
     def __init__(self, cells: Iterable[str]) -> None:
         self._readings = functools.cache(_readings)
@@ -33,8 +30,8 @@ class Calendar:
         self._writes_years = len(new_years) >= max(5, len(table) / 100)
         self._orders = tuple(proven) if len(proven) == 1 else _ORDERS
 
-    def age(self, born: str, taken: str) -> float:
-        """In completed years."""
+    def age(self, born: str, taken: str, where: str = "the table") -> float:
+        """The completed years between two dates."""
         births, captures = self._readings(born), self._readings(taken)
         if not births or not captures:
             raise BadLabel(f"not a whole date ({taken if births else born!r}; write it as 2024-03-25)")
@@ -48,14 +45,17 @@ class Calendar:
             for capture in {captures[order] for order in self._orders if order in captures}
         }
         if len(ages) > 1:
-            raise AmbiguousDates(f"born {born} and taken {taken} is {min(ages)} or {max(ages)} years")
+            raise UserError(
+                f"Nothing shows whether day or month comes first: in {where}, born {born} and taken {taken} is "
+                f"{min(ages)} or {max(ages)} years. Write the dates as 2024-03-25, or as date cells in an .xlsx file."
+            )
         if min(ages) < 0:
             raise BadLabel(f"taken before birth (born {born}, taken {taken})")
         return parse_age(str(min(ages)))
 
 
 def _readings(cell: str) -> dict[str, datetime.date]:
-    """The date under each order of day and month that gives one."""
+    """The date that `cell` means in each order of day and month. An order that gives no date is missing."""
     day = re.sub(r"^([0-9]{4})([0-9]{2})([0-9]{2})$", r"\1 \2 \3", _TIME.sub("", cell))
     day = re.sub(r"(?<=[0-9])(st|nd|rd|th)\b|[-/.:,]", " ", day).strip()
     readings = {}

@@ -1,6 +1,5 @@
-"""A user's own photos, in a folder for each age or range. Each level of folders is read as a table's column."""
+"""A user's own photos, in a folder for each age or range. Each level of folders is read as a column."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from faceage_jax import wording
 from faceage_jax.data_prep import columns, labels, own_photos
-from faceage_jax.data_prep.source import BadLabel, Source, files_under, printable
+from faceage_jax.data_prep.source import Source, files_under, printable
 from faceage_jax.data_prep.table import Line
 from faceage_jax.errors import UserError
 from faceage_jax.faces.listing import is_photo, passed_over
@@ -26,7 +25,7 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
     given = {"path": "path", **(given or {})}
 
     def levels_of(holds: Callable[[str], bool]) -> list[str]:
-        """Those without a role, where it holds for most of the folders."""
+        """The levels that have no role yet, and in which `holds` is true of most folder names."""
         free = {level: set(names) - {""} for level, names in levels.items() if level not in given.values()}
         return [level for level, names in free.items() if 2 * sum(map(holds, names)) >= len(names)]
 
@@ -35,7 +34,7 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
     if "age" not in given and not unlabelled:
         ages = levels_of(_is_label)
         if not ages:
-            raise UserError(f"{folder} does not hold {_EXPECTED}. Sort the photos so, or pass --unlabelled.")
+            raise UserError(f"{folder} does not hold {_EXPECTED}. Sort the photos by age, or pass --unlabelled.")
         if len(ages) > 1:
             raise UserError(
                 f"In {folder}, the levels {' and '.join(ages)} could each be the age. "
@@ -49,17 +48,16 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
         given["age"] = ages[0]
     if given.get("age") in levels:
         levels[given["age"]] = tuple(map(_without_underscores, levels[given["age"]]))
-    lines = [
-        Line("", {"path": path.as_posix(), **{level: names[index] for level, names in levels.items()}}, "")
-        for index, path in enumerate(paths)
-    ]
+    rows = zip(map(Path.as_posix, paths), *levels.values(), strict=True)
+    lines = [Line("", dict(zip(("path", *levels), cells, strict=True)), "") for cells in rows]
     source = own_photos.read("folders", folder, folder, lines, given, unlabelled)
     source.notes.extend(filter(None, [passed_over(found)]))
-    return dataclasses.replace(source, columns={level: source.columns[level] for level in levels})
+    del source.columns["path"]
+    return source
 
 
 def _may_be_numbering(names: list[str]) -> bool:
-    """Whether folders look counted: all small, padded as in `001`, or nearly without a gap from 0, 1 or 101."""
+    """Whether the names look like serial numbers: all below 10, padded as in `001`, or counting up from 0 or 100."""
     if not all(name.isdecimal() for name in names):
         return False
     numbers = sorted(map(int, names))
@@ -68,13 +66,9 @@ def _may_be_numbering(names: list[str]) -> bool:
 
 
 def _without_underscores(name: str) -> str:
-    """`25_34` and `under_13`."""
+    """Turns `25_34` into `25-34`, and `under_13` into `under 13`."""
     return re.sub("(?<=[0-9])_(?=[0-9])", "-", name).replace("_", " ")
 
 
 def _is_label(name: str) -> bool:
-    try:
-        labels.parse_label(_without_underscores(name))
-    except BadLabel:
-        return False
-    return True
+    return bool(labels.readable([_without_underscores(name)]))

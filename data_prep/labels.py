@@ -1,4 +1,4 @@
-"""Ages and ranges of ages, as people write them."""
+"""Parses ages and ranges of ages, as people write them."""
 
 import contextlib
 import itertools
@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable
 
 from faceage_jax.ages import OLDEST, range_name
-from faceage_jax.data.dataset import Row
 from faceage_jax.data_prep.source import BadLabel
 
 Label = tuple[float, float | None]  # An age or a range's start, and a range's inclusive end.
@@ -57,7 +56,7 @@ def parse_label(text: str, others: Collection[Label] = ()) -> Label:
 
 
 def readable(texts: Iterable[str]) -> set[Label]:
-    """The labels among `texts`."""
+    """The distinct labels among `texts`. Whatever is no label is ignored."""
     found = set()
     for text in set(texts):
         with contextlib.suppress(BadLabel):
@@ -65,12 +64,10 @@ def readable(texts: Iterable[str]) -> set[Label]:
     return found
 
 
-def age_groups(rows: Iterable[Row]) -> tuple[str, ...]:
-    """The names of the labels, if they are a few ranges that don't overlap."""
-    ranges = set()
-    for row in rows:
-        if row.age_to is None:
-            return ()
-        ranges.add(row.label)
-    apart = all(younger[1] < older[0] for younger, older in itertools.pairwise(sorted(ranges)))
-    return tuple(range_name(*ends) for ends in sorted(ranges)) if apart and 2 <= len(ranges) <= _MAX_GROUPS else ()
+def age_groups(labels: Iterable[tuple[float | None, float | None]]) -> tuple[str, ...]:
+    """The names of the labels if they are a few ranges that do not overlap, and otherwise none."""
+    distinct = set(labels)
+    ranges = sorted((low, high) for low, high in distinct if low is not None and high is not None)
+    apart = all(younger[1] < older[0] for younger, older in itertools.pairwise(ranges))
+    are_groups = apart and 2 <= len(ranges) == len(distinct) <= _MAX_GROUPS
+    return tuple(range_name(*ends) for ends in ranges) if are_groups else ()

@@ -5,7 +5,7 @@ from pathlib import Path
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Description, Row
 from faceage_jax.data_prep.labels import parse_age
-from faceage_jax.data_prep.source import BadLabel, Photo, Problem, Source, files_under, wrong_folder
+from faceage_jax.data_prep.source import BadLabel, Photo, Source, files_under, wrong_folder
 from faceage_jax.data_prep.table import read_table
 from faceage_jax.faces.listing import is_photo
 
@@ -23,14 +23,11 @@ def read(folder: Path) -> Source:
     source = Source(Description("morph2", "holdout", AgeScale(16, 77)))
     for where, cells, fault in read_table(table, ("id_num", "age", "photo")):
         path = cells["photo"].replace("\\", "/")
-        try:
+        with source.leaving_out_if_bad(where, path):
             if fault or not cells["id_num"]:
                 raise BadLabel(fault or "no id_num")
             groups: dict[str, str] = {name: cells[name].upper() for name in ("gender", "race") if name in cells}
             row = Row(path, parse_age(cells["age"]), subject=cells["id_num"], groups=groups)
-        except BadLabel as error:
-            source.problems.append(Problem(where, path, str(error)))
-            continue
-        file = table.parent / path
-        source.photos.append(Photo(file if file.is_file() else by_name.get(file.name.casefold(), file), row, where))
+            file = table.parent / path
+            source.photos.append(Photo(file if file.is_file() else by_name.get(file.name.casefold(), file), row, where))
     return source

@@ -1,7 +1,6 @@
-"""Reading a table of labels as people and spreadsheets save it."""
+"""Reads a table of labels, as people and spreadsheets save it."""
 
 import csv
-import functools
 import io
 import itertools
 import operator
@@ -34,7 +33,7 @@ class _Candidate(NamedTuple):
 
     number: int
     names: list[str]
-    rows: Callable[[], Iterable[NumberedRow]]  # Those below it.
+    rows: Iterable[NumberedRow]  # The rows below it. They are parsed only if this is the header.
     sheet: str = ""
 
 
@@ -42,13 +41,13 @@ def read_table(
     path: Path | epath.Path,
     required: tuple[str, ...],
     serves_as: Callable[[str, str], bool] = operator.eq,
-    remedy: str = "Name the columns so.",
+    remedy: str = "Give the columns those names.",
 ) -> Iterator[Line]:
-    """The rows below the first one that has, for each of `required`, a name that `serves_as` it."""
+    """Yields the rows below the header, which is the first row with a name that `serves_as` each of `required`."""
     try:
         candidates = list(_in_workbook(path) if path.suffix.lower() in workbook.SUFFIXES else _in_text(path))
     except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror or error}). Name the table's file.") from error
+        raise UserError(f"{path} cannot be read ({error.strerror or error}). Pass the path of the table.") from error
 
     def found(candidate: _Candidate) -> int:
         return sum(any(serves_as(name, wanted) for name in candidate.names) for wanted in required)
@@ -59,9 +58,7 @@ def read_table(
         seen = f"row {nearest.number} has {repr(nearest.names)[1:-1][:200]}" if nearest else "it is empty"
         raise UserError(f"{path} has no header row with the columns {', '.join(required)}; {seen}. {remedy}")
     if len(sheets := sorted({header.sheet for header in headers})) > 1:
-        raise UserError(
-            f"{path} has labels on the sheets {wording.some_of(sheets)}. Put them on one, or hide the rest."
-        )
+        raise UserError(f"{path} has labels on the sheets {wording.some_of(sheets)}. Merge them, or hide all but one.")
     return _lines(path, min(headers, key=lambda row: (row.number, -len(row.names))))
 
 
@@ -69,19 +66,19 @@ def _lines(path: Path | epath.Path, header: _Candidate) -> Iterator[Line]:
     names = header.names
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise UserError(f"{path} has more than one column named {repeated[0]!r}. Rename or remove one.")
+    width = len(names) if header.sheet else None  # In a workbook no cell can slip, so those beside the table are notes.
     rows = [
         (number, cells)
-        for number, raw in header.rows()
-        if any(raw) and any(cells := list(map(_trimmed, raw))) and _names(cells) != names
+        for number, raw in header.rows
+        if any(raw) and any(cells := list(map(_trimmed, raw[:width]))) and _names(cells) != names
     ]
-    # A row of another length has a cell too many or too few somewhere, and nothing says where.
+    # A row of another length has a cell too many or too few somewhere, and nothing shows where.
     usual = statistics.mode([len(cells) for _, cells in rows] or [0])
     for number, cells in rows:
         named = {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
         fits = len(cells) in (len(names), usual) and not any(cells[len(names) :])
-        yield Line(
-            f"row {number}", named, "" if fits else f"cells don't match the columns ({len(cells)} for {len(names)})"
-        )
+        fault = "" if fits else f"cells don't match the columns ({len(cells)} for {len(names)})"
+        yield Line(f"row {number}", named, fault)
 
 
 def _in_text(path: Path | epath.Path) -> Iterator[_Candidate]:
@@ -91,7 +88,7 @@ def _in_text(path: Path | epath.Path) -> Iterator[_Candidate]:
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
             if names := _names(cells):
-                yield _Candidate(number, names, functools.partial(_split, path, lines, number, separator, len(names)))
+                yield _Candidate(number, names, _split(path, lines, number, separator, len(names)))
 
 
 def _split(path: Path | epath.Path, lines: list[str], number: int, separator: str, width: int) -> Iterator[NumberedRow]:
@@ -103,19 +100,14 @@ def _split(path: Path | epath.Path, lines: list[str], number: int, separator: st
             number += 1
             yield number, cells
     except csv.Error as error:
-        raise UserError(f"{path} has a stray quote in row {number + 1} ({error}). Mend that row.") from error
+        raise UserError(f"{path} has a stray quote in row {number + 1} ({error}). Correct that row.") from error
 
 
 def _in_workbook(path: Path | epath.Path) -> Iterator[_Candidate]:
     for sheet, rows in workbook.sheets_of(path).items():
         for below, (number, cells) in enumerate(rows[:_HEADER_WITHIN], start=1):
             if names := _names(cells):
-                yield _Candidate(number, names, functools.partial(_cut, rows, below, len(names)), sheet)
-
-
-def _cut(rows: list[NumberedRow], start: int, width: int) -> Iterator[NumberedRow]:
-    """In a workbook no cell can slip into the next column, so what lies beside the table is only a note."""
-    return ((number, cells[:width]) for number, cells in rows[start:])
+                yield _Candidate(number, names, itertools.islice(rows, below, None), sheet)
 
 
 def _trimmed(cell: str) -> str:

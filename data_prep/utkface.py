@@ -6,11 +6,10 @@ from pathlib import Path
 from faceage_jax import wording
 from faceage_jax.data.dataset import Description, Row
 from faceage_jax.data_prep.labels import parse_age
-from faceage_jax.data_prep.source import BadLabel, Photo, Problem, Source, files_under, wrong_folder
-from faceage_jax.faces.listing import is_photo
+from faceage_jax.data_prep.source import BadLabel, Source, from_file_names
 
 _EXPECTED = "files named like 25_0_1_20170116174525125.jpg.chip.jpg"
-# Where a field is missing nothing says which, so neither gender nor race is taken.
+# If a field is missing, nothing shows which one, so both gender and race are unknown.
 _READABLE = re.compile(r"([0-9]+)_(?:([0-9]?)_([0-9]?)|[0-9]?)_[0-9]{8}.*")
 _WELL_FORMED = re.compile(r"[0-9]+_[01]_[0-4]_[0-9]{17}\.jpg(\.chip\.jpg)?", re.IGNORECASE)
 _GENDERS = {"0": "male", "1": "female"}
@@ -18,18 +17,7 @@ _RACES = {"0": "white", "1": "black", "2": "asian", "3": "indian", "4": "other"}
 
 
 def read(folder: Path) -> Source:
-    source = Source(Description("utkface", "holdout"))
-    for file in filter(is_photo, files_under(folder, _EXPECTED)):
-        path = file.relative_to(folder).as_posix()
-        try:
-            if not (name := _READABLE.fullmatch(file.name)):
-                raise BadLabel("name gives no age")
-            groups = {"gender": _GENDERS.get(name[2], "unknown"), "race": _RACES.get(name[3], "unknown")}
-            source.photos.append(Photo(file, Row(path, parse_age(name[1]), groups=groups)))
-        except BadLabel as error:
-            source.problems.append(Problem("", path, str(error)))
-    if not source.photos:
-        raise wrong_folder(folder, _EXPECTED)
+    source = from_file_names(folder, _EXPECTED, Description("utkface", "holdout"), _row)
     if malformed := [photo.row for photo in source.photos if not _WELL_FORMED.fullmatch(photo.file.name)]:
         unknown = sum("unknown" in row.groups.values() for row in malformed)
         source.notes.append(
@@ -37,3 +25,10 @@ def read(folder: Path) -> Source:
             f"{unknown} of them with gender or race unknown"
         )
     return source
+
+
+def _row(path: Path) -> Row:
+    if not (name := _READABLE.fullmatch(path.name)):
+        raise BadLabel("name gives no age")
+    groups = {"gender": _GENDERS.get(name[2], "unknown"), "race": _RACES.get(name[3], "unknown")}
+    return Row(path.as_posix(), parse_age(name[1]), groups=groups)

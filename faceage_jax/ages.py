@@ -1,4 +1,4 @@
-"""What a label means, and the bins in which a model answers.
+"""Age labels, and the bins over which a model predicts.
 
 A label is a range of years, `low` to `high` inclusive. An exact age is a range of no width.
 """
@@ -20,25 +20,25 @@ def range_name(low: float, high: float) -> str:
 
 
 def group_ranges(groups: Sequence[str]) -> Ranges:
-    """An age group is named by its range, such as `25-32`."""
+    """The range of each age group, from its name, such as `25-32`."""
     return np.array([(name.split("-")[0], name.split("-")[-1]) for name in groups], np.float32)
 
 
 def typical_ages(labels: Ranges) -> Float[np.ndarray, " labels"]:
-    """Ages that such labels might stand for: spread evenly over a range, but thinning out when it is open-ended."""
+    """A plausible exact age for each label: uniform over a range, and skewed to the young end of an open one."""
     low, high = labels.T
     share = (np.arange(len(labels)) * 0.618034 % 1).astype(np.float32)
     return low + (high - low) * np.where(high - low > 30, share**2 / 2, share)
 
 
 def years_outside(estimates: Float[np.ndarray, " labels"], labels: Ranges) -> Float[np.ndarray, " labels"]:
-    """Predicted minus true, where the truth is the label's nearest age."""
+    """The signed error: each estimate minus the nearest age inside its label."""
     return estimates - estimates.clip(*labels.T)
 
 
 @dataclasses.dataclass(frozen=True)
 class AgeScale:
-    """Whole ages `first` to `last`. With `groups`, a bin is one of those, and `first` and `last` are indices."""
+    """A model's bins: the whole ages `first` to `last`, or `groups`, in which case those two are indices."""
 
     first: int = 0
     last: int = OLDEST
@@ -57,14 +57,14 @@ class AgeScale:
         return np.arange(self.first, self.last + 1, dtype=np.float32)
 
     def targets(self, labels: Ranges) -> Ranges:
-        """Labels as a head is trained on them: cut to this scale, or as the index of their group."""
+        """The training targets for labels: clipped to this scale, or the index of their group."""
         if self.groups:
             places = np.searchsorted(group_ranges(self.groups)[:, 1], labels)
             return np.where(np.isnan(labels), np.nan, places).astype(np.float32)
         return labels.clip(self.first, self.last)
 
     def excludes(self, labels: Ranges) -> Bool[np.ndarray, " labels"]:
-        """Labels that lie wholly outside the ages, or inside no one group. A missing label is not excluded."""
+        """Which labels lie wholly outside the ages, or in no single group. A missing label is not excluded."""
         low, high = labels.T
         if not self.groups:
             return (high < self.first) | (low > self.last)

@@ -1,4 +1,4 @@
-"""Text in CSV output stays text: a spreadsheet would run a cell that starts like a formula."""
+"""Writes CSV files whose text is escaped, so that a spreadsheet does not run it as a formula."""
 
 import csv
 import io

@@ -104,7 +104,7 @@ def test_a_bad_row_is_listed_with_its_number(tmp_path, row, reason):
         ("path,dob\na,1990-01-01\n", "no ages, and it lacks a date"),
         ("path,age_group\na,1\nb,2\n", "numbers in 'age_group' that may be codes"),
         ("path,age,dob,date\na,1,1990-01-02,2020-03-04\n", "says 1 where the dates give 30"),
-        ("path,born,taken\na,03/04/1990,04/03/2020\n", "day or month comes first: in row 2, .* 29 or 30 years"),
+        ("path,born,taken\na,03/04/1990,04/03/2020\n", "day or month comes first: in row 2 of .* 29 or 30 years"),
         (CLEAN.replace("train,f", 'train,"f'), "stray quote in row 2"),
     ],
 )

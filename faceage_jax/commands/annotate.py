@@ -1,4 +1,4 @@
-"""Copies of photos and videos with the ages drawn on them."""
+"""Writes copies of photos and videos with the ages drawn on them."""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Following each face through a video, and keeping a few good sightings of it."""
+"""Tracks each face through a video, and keeps a few good detections of it."""
 
 import collections
 import dataclasses
@@ -15,10 +15,11 @@ from faceage_jax.faces.sightings import Sighter, Sighting
 from faceage_jax.faces.video import Frame
 
 KEPT = 5
-GLANCE, _SEARCH, _PATIENCE = 0.2, 1.0, 1.5  # Seconds: between looks, between full searches, and until a face is gone.
-_SPEED, _REACH = 7, 4  # In a face's own sizes: how far it may move in a second, and between two sightings.
-# How much its look may change between two sightings, as 1 less their correlation. A face that has been steady is
-# allowed less, which parts two people where a cut swaps them.
+# Seconds: between searches, between searches that include small faces, and until an unseen face's track ends.
+GLANCE, _FULL_SEARCH, _MAX_UNSEEN = 0.2, 1.0, 1.5
+_MAX_SPEED, _MAX_STEP = 7, 4  # How far a face may move in a second, and between two detections, in face sizes.
+# How much its appearance may change between two detections, as 1 minus their correlation. A face that has been steady
+# is allowed less, which separates two people when a cut swaps them.
 _LEAST_CHANGE, _MOST_CHANGE = 0.12, 0.4
 
 
@@ -33,13 +34,13 @@ class Trail:
 
     @property
     def unfit(self) -> str | None:
-        """Seen often enough, even a dog passes once."""
+        """Why the track gets no age, if it gets none. It is a vote, since in many frames even a dog passes once."""
         if self.reasons[None] > self.reasons[NOT_HUMAN] / 2:
             return None
         return max(filter(None, self.reasons), key=self.reasons.__getitem__)
 
     def add(self, second: float, until: float, sighting: Sighting) -> None:
-        """Of the two kept sightings that are closest in time, the worse goes, so the rest span the trail."""
+        """Adds a detection. Of the two kept ones closest in time the worse is dropped, so the rest span the track."""
         self.change += 0.3 * (_change(self.last, sighting) - self.change) * bool(self.path)
         self.last, self.last_searched = sighting, second
         self.reasons[sighting.unfit] += 1 + round((until - second) / GLANCE)
@@ -47,21 +48,22 @@ class Trail:
         self.kept.append((second, sighting))
         if len(self.kept) > KEPT:
             unfit = [at for at, (_, kept) in enumerate(self.kept) if kept.unfit]
+            quality = [kept.quality.detail + 5 * (kept.score or 0) for _, kept in self.kept]
             closest = int(np.diff([time for time, _ in self.kept]).argmin())
-            del self.kept[min(unfit or (closest, closest + 1), key=lambda at: _merit(self.kept[at][1]))]
+            del self.kept[min(unfit or (closest, closest + 1), key=quality.__getitem__)]
 
     def distance(self, second: float, sighting: Sighting) -> float:
-        """Infinite for someone else."""
-        (one, size), (other, other_size) = _place(self.last), _place(sighting)
-        moved = abs(one - other) / size
-        if moved > min(1 + _SPEED * (second - self.last_searched), _REACH) or not 0.5 < size / other_size < 2:
+        """The cost of matching a detection to this track. It is infinite for another person."""
+        size, new_size = max(1, self.last.box.size), max(1, sighting.box.size)
+        moved = math.dist(self.last.box.centre, sighting.box.centre) / size
+        if moved > min(1 + _MAX_SPEED * (second - self.last_searched), _MAX_STEP) or not 0.5 < size / new_size < 2:
             return math.inf
         change = _change(self.last, sighting)
         return moved + 10 * change if change < min(_LEAST_CHANGE + 4 * self.change, _MOST_CHANGE) else math.inf
 
 
 def trails(frames: Iterable[Frame], sighter: Sighter) -> Iterator[Trail]:
-    """Each as soon as it ends."""
+    """Yields each face's track as soon as it ends."""
     live: list[Trail] = []
     glanced = searched = -math.inf
     for second, pixels, duration in frames:
@@ -69,10 +71,10 @@ def trails(frames: Iterable[Frame], sighter: Sighter) -> Iterator[Trail]:
             continue
         # A frame that stays on screen is searched once, and stands for every search until it goes.
         glanced = round(second + duration - GLANCE, 6) if duration > 2 * GLANCE else second
-        at_a_glance = glanced - searched < _SEARCH - 1e-3
+        at_a_glance = glanced - searched < _FULL_SEARCH - 1e-3
         searched = searched if at_a_glance else glanced
         _extend(live, second, glanced, sighter.every_face(Decoded(pixels()), at_a_glance))
-        for trail in [trail for trail in live if glanced - trail.path[-1][0] > _PATIENCE]:
+        for trail in [trail for trail in live if glanced - trail.path[-1][0] > _MAX_UNSEEN]:
             live.remove(trail)
             yield trail
     yield from live
@@ -90,19 +92,11 @@ def _extend(live: list[Trail], second: float, until: float, sightings: list[Sigh
         owners[at].add(second, until, sighting)
 
 
-def _merit(sighting: Sighting) -> float:
-    return sighting.quality.detail + 5 * (sighting.score or 0)
-
-
-def _place(sighting: Sighting) -> tuple[complex, float]:
-    return complex(*sighting.box.centre), max(1, sighting.box.size)
-
-
 def _change(one: Sighting, other: Sighting) -> float:
-    return 1 - float(_look(one) @ _look(other))
+    return 1 - float(_appearance(one) @ _appearance(other))
 
 
-def _look(sighting: Sighting) -> Float[np.ndarray, " values"]:
+def _appearance(sighting: Sighting) -> Float[np.ndarray, " values"]:
     small = cv2.resize(sighting.crop, (14, 14), interpolation=cv2.INTER_AREA).astype(np.float32)
     centred = (small - small.mean((0, 1), keepdims=True)).ravel()
     return centred / (np.linalg.norm(centred) + 1e-6)
