@@ -1,138 +1,148 @@
-"""How many near-copies are found, how many strangers are joined, and how the search scales, on one thread.
+"""Measures how many near-copies are found, how many different people are joined, and how the search scales.
 
-    python benchmarks/near_copies.py PHOTOS [--data_dir=DIR] [--sets fgnet utkface_holdout aaf]
+    python benchmarks/near_copies.py PHOTOS
 
-PHOTOS holds UTKFace/, AAF/, FGNET/ and, if you have known pairs, utkface_near_pairs.csv with `path` and `train_path`.
-The sets are prepared ones.
+PHOTOS holds FGNET/ and the tables in `--tables`, each with the columns `path` and `split`. Only their validation and
+test photos are copied, because the thresholds were set on their training photos. If PHOTOS also holds
+utkface_near_pairs.csv, with the columns `path` and `train_path`, those pairs are looked for too.
 """
 
 import argparse
-import collections
 import csv
-import io
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-import cv2
 import numpy as np
-from PIL import Image, ImageOps
-from scipy import sparse, special
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from scipy import special
 
-from faceage_jax.data import dataset, shards
-from faceage_jax.data.leakage.perceptual_hash import SIZE, likeness
-from faceage_jax.data.leakage.search import MAX_DISTANCE, Signatures, distance, near_pairs
-from faceage_jax.data_prep import fgnet
-from faceage_jax.faces import choose
-from faceage_jax.faces.align import Alignment
-from faceage_jax.faces.decode import Rgb, read_photo
-from faceage_jax.faces.detect import Detector
+from faceage_jax.data.dataset import Dataset, open_dataset
+from faceage_jax.data.leakage import near_copies
+from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE, SIZE
+from faceage_jax.data.leakage.search import Hashes, distance, near_pairs
+from faceage_jax.data_prep.prepare import prepare
+from faceage_jax.faces.decode import read_photo
+
+Edit = Callable[[Image.Image], Image.Image]
+
+HASHES = {"all hashes": (FACE, PHOTO, SCENE), "face hash alone": (FACE,), "version 1": (FACE_V1,)}
+THRESHOLD = near_copies.THRESHOLDS[FACE, FACE]
+rng = np.random.default_rng(1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--data_dir")
-    parser.add_argument("--sets", nargs="+", default=["fgnet", "utkface_holdout", "aaf"])
-    parser.add_argument("--sample", type=int, default=400, help="photos to copy from each folder")
+    parser.add_argument("--tables", nargs="+", default=["aaf.csv", "fgnet_holdout.csv", "utkface_holdout.csv"])
+    parser.add_argument("--sample", type=int, default=200, help="photos to copy from each table")
     parser.add_argument("--sizes", nargs="+", type=int, default=[2_000, 20_000, 200_000])
-    parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    cv2.setNumThreads(1)
-    rng = np.random.default_rng(args.seed)
-    changes = report_recall(args.photos, args.sample, rng)
-    real = [report_joins(dataset.open_dataset(name, dataset.data_root(args.data_dir))) for name in args.sets]
-    report_scaling(np.concatenate(real), changes, args.sizes, rng)
+    with tempfile.TemporaryDirectory() as scratch:
+        changes = [report_recall(args.photos / table, args.sample, Path(scratch)) for table in args.tables]
+        if (table := args.photos / "utkface_near_pairs.csv").exists():
+            sides = [prepared(photos_in(table, column), Path(scratch)) for column in ("path", "train_path")]
+            print("Listed UTKFace pairs:", recall(*sides))
+        fgnet = prepare("fgnet", args.photos / "FGNET", data_dir=scratch)
+        report_joins(people := open_dataset(fgnet.name, fgnet.folder.parent))
+        report_scaling(near_copies.hashes_of(people, FACE), np.concatenate(changes), args.sizes)
 
 
-def sign(faces: Iterable[Rgb]) -> Signatures:
-    return np.frombuffer(b"".join(map(likeness, faces)), np.uint8).reshape(-1, SIZE)
+def watermarked(image: Image.Image, tiled: bool, colour: str) -> Image.Image:
+    """Text of 25-50% opacity, level or at 30 degrees: one large line across the middle, or small lines all over."""
+    side, size = 2 * max(image.size), image.width * (rng.uniform(0.05, 0.08) if tiled else rng.uniform(0.08, 0.13))
+    text = "\n".join(["© photo stock     " * 8] * 20) if tiled else "© PHOTO STOCK"
+    mask, opacity = Image.new("L", (side, side)), int(rng.integers(64, 129))
+    ImageDraw.Draw(mask).text((side / 2, side / 2), text, opacity, ImageFont.load_default(size), "mm", 2.5 * size)
+    left, top = (side - image.width) // 2, (side - image.height) // 2
+    mask = mask.rotate(rng.choice([0, 30]), Image.Resampling.BILINEAR)
+    mask = mask.crop((left, top, left + image.width, top + image.height))
+    return Image.composite(Image.new("RGB", image.size, colour), image, mask)
 
 
-def copies_of(photo: Rgb, rng: np.random.Generator) -> dict[str, Rgb]:
-    def saved(image: Image.Image) -> Image.Image:
-        image.save(file := io.BytesIO(), "JPEG", quality=int(rng.integers(50, 91)))
-        return Image.open(file)
-
-    image = Image.fromarray(photo)
-    small = ImageOps.scale(image, rng.uniform(0.5, 0.9))
-    copies = {"re-saved": saved(image), "resized": small, "mirrored": ImageOps.mirror(image)}
-    copies["all three"] = saved(ImageOps.mirror(small))
-    return {kind: np.asarray(copy) for kind, copy in copies.items()}
-
-
-def report_recall(folder: Path, sample: int, rng: np.random.Generator) -> Signatures:
-    """Returns the bits that each copy changed."""
-    detector, changes = Detector(), []
-
-    def aligned(photo: Rgb) -> Rgb:
-        faces = detector.main_faces(photo)
-        return Alignment().cut(photo, choose.most_central(faces, photo).landmarks if faces else None)
-
-    def found(ones: Signatures, others: Signatures) -> str:
-        changes.append(ones ^ others)
-        count = np.equal(*near_pairs(ones, others).T).sum()
-        return f"{count} of {len(ones)} ({count / len(ones):.1%})"
-
-    if (pairs := folder / "utkface_near_pairs.csv").exists():
-        listed = list(csv.DictReader(pairs.read_text().splitlines()))
-        sides = (sign(aligned(read_photo(folder / row[side])) for row in listed) for side in ("path", "train_path"))
-        print("Listed UTKFace pairs:", found(*sides))
-    marked = {photo.file: photo.landmarks for photo in fgnet.read(folder / "FGNET").photos}
-    sources = {name: sorted((folder / name).glob("*.jpg")) for name in ("UTKFace", "AAF")} | {"FGNET": sorted(marked)}
-    for name, paths in sources.items():
-        signed = collections.defaultdict(list)
-        for path in (paths[index] for index in rng.permutation(len(paths))[:sample]):
-            photo = read_photo(path)
-            for kind, copy in ({"original": photo} | copies_of(photo, rng)).items():
-                signed[kind].append(sign([aligned(copy)]))
-            if path in marked:
-                signed["its own landmarks"].append(sign([Alignment().cut(photo, marked[path])]))
-        originals = np.concatenate(signed.pop("original"))
-        for kind, copies in signed.items():
-            print(f"{name}, {kind}: {found(np.concatenate(copies), originals)}")
-    return np.concatenate(changes)
+EDITS: dict[str, Edit] = {
+    "shrunk and mirrored": lambda image: ImageOps.mirror(ImageOps.scale(image, rng.uniform(0.5, 0.9))),
+    "a third wider": lambda image: image.resize((image.width * 4 // 3, image.height)),
+    "a third taller": lambda image: image.resize((image.width, image.height * 4 // 3)),
+    "resized to a square": lambda image: image.resize((224, 224)),
+    "darkened to a quarter": lambda image: image.point(lambda level: level / 4),
+    "white watermark across": lambda image: watermarked(image, False, "white"),
+    "white watermark all over": lambda image: watermarked(image, True, "white"),
+    "black watermark across": lambda image: watermarked(image, False, "black"),
+    "cropped by a tenth": lambda image: ImageOps.crop(image, min(image.size) // 20),
+}
 
 
-def report_joins(data: dataset.Dataset) -> Signatures:
-    source = shards.FaceSource(data.shards)
-    signatures = sign(source[index] for index in range(len(data.rows)))
-    some = [source[index] for index in range(min(500, len(data.rows)))]
-    start = time.process_time()
-    sign(some)
-    each = (time.process_time() - start) / len(some)
-    pairs, judged = near_pairs(signatures), signatures[signatures.any(1)]
-    graph = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(signatures),) * 2)
-    largest = np.sort(np.bincount(sparse.csgraph.connected_components(graph, directed=False)[1]))[:-6:-1]
-    print(
-        f"{data.name}: {len(signatures):,} faces at {1000 * each:.2f} ms, {len(signatures) - len(judged)} too plain, "
-        f"{len(pairs):,} pairs, largest groups {largest.tolist()}"
-    )
-    if all(row.subject for row in data.rows):
-        people = np.array([row.person for row in data.rows])
-        strangers = (distance(signatures[people != people[row]], signatures[[row]]) for row in range(len(people)))
-        nearest = min(apart.min() for apart, signature in zip(strangers, signatures, strict=True) if signature.any())
-        joined = np.not_equal(*people[pairs.T]).sum()
-        print(f"  {joined} pairs join two people; the nearest two are {nearest} bits apart (limit {MAX_DISTANCE})")
-    return judged
+def photos_in(table: Path, column: str = "path", most: int | None = None) -> list[Image.Image]:
+    rows = [row for row in csv.DictReader(table.read_text().splitlines()) if row.get("split") != "train"]
+    chosen = rng.permutation(len(rows))[:most] if most else np.arange(len(rows))
+    return [Image.fromarray(read_photo(table.parent / rows[index][column])) for index in chosen]
 
 
-def report_scaling(real: Signatures, changes: Signatures, sizes: list[int], rng: np.random.Generator) -> None:
-    """On made-up signatures whose bits lean and correlate as real ones do, a tenth of them with a copy."""
-    bits = np.unpackbits(real, axis=1)
+def prepared(images: list[Image.Image], scratch: Path, align: str = "auto") -> Dataset:
+    """Saves the images as JPEGs of quality 60-95, named by their place in the list, and prepares them."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for number, image in enumerate(images):
+        image.save(folder / f"{number}.jpg", quality=int(rng.integers(60, 96)))
+    done = prepare("folders", folder, data_dir=scratch / "data", align=align, unlabelled=True, max_bad_percent=100)
+    return open_dataset(done.name, done.folder.parent)
+
+
+def recall(copies: Dataset, originals: Dataset) -> str:
+    """A photo that `prepare` left out cannot leak, so only pairs that it kept count."""
+    count, found = len({row.path for row in copies.rows} & {row.path for row in originals.rows}), []
+    for name, kinds in HASHES.items():
+        tables = ({kind: near_copies.hashes_of(data, kind) for kind in kinds} for data in (copies, originals))
+        pairs = {(copies.rows[one].path, originals.rows[other].path) for one, other in near_copies.matches(*tables)}
+        found.append(f"{name} {sum(one == other for one, other in pairs) / count:.1%}")
+    return f"of {count}, {'; '.join(found)}"
+
+
+def report_recall(table: Path, sample: int, scratch: Path) -> Hashes:
+    """Returns the bits that the edits changed in the face hashes."""
+    images, changes = photos_in(table, most=sample), []
+    originals = prepared(images, scratch)
+    hashes = dict(zip((row.path for row in originals.rows), near_copies.hashes_of(originals, FACE), strict=True))
+    for name, edit in EDITS.items():
+        copies = prepared(list(map(edit, images)), scratch)
+        print(f"{table.stem}, {name}: {recall(copies, originals)}")
+        rows = zip(copies.rows, near_copies.hashes_of(copies, FACE), strict=True)
+        changes += [own ^ hashes[row.path] for row, own in rows if row.path in hashes]
+    print(f"{table.stem}, another --align: {recall(prepared(images, scratch, 'none'), originals)}")
+    return np.array(changes)
+
+
+def report_joins(data: Dataset) -> None:
+    people = np.array([row.person for row in data.rows])
+    joined = np.not_equal(*people[near_copies.copies_among([data]).T]).sum()
+    print(f"{data.name}: {joined} pairs of its {len(people):,} photos join two people")
+    for kind in (FACE_V1, FACE, PHOTO):
+        judged = near_copies.hashes_of(data, kind).any(1)
+        hashes, own = near_copies.hashes_of(data, kind)[judged], people[judged]
+        nearest = min(distance(hashes[own != own[row]], hashes[[row]]).min() for row in range(len(own)))
+        threshold = near_copies.THRESHOLDS[kind, kind]
+        print(
+            f"  {kind} of {len(own):,} photos: the nearest two people are {nearest} bits apart (threshold {threshold})"
+        )
+
+
+def report_scaling(real: Hashes, changes: Hashes, sizes: list[int]) -> None:
+    """Times the search on simulated hashes, whose bits lean and correlate as real ones do. A tenth have a copy."""
+    bits = np.unpackbits(real[real.any(1)], axis=1)
     strengths, axes = np.linalg.eigh(np.sin(np.pi / 2 * np.corrcoef(bits.T)))
     mixing, cuts = (axes * np.sqrt(strengths.clip(0))).T, special.ndtri(bits.mean(0))
     for size in sizes:
         blocks = (rng.standard_normal((1000, 8 * SIZE)) @ mixing < cuts for _ in range(-(-size // 1000)))
-        signatures = np.concatenate([np.packbits(block, axis=1) for block in blocks])[:size]
+        hashes = np.concatenate([np.packbits(block, axis=1) for block in blocks])[:size]
         count = size // 10
-        signatures[-count:] = signatures[:count] ^ rng.choice(changes, count)
-        near = (distance(signatures[:count], signatures[-count:]) <= MAX_DISTANCE).sum()
+        hashes[-count:] = hashes[:count] ^ rng.choice(changes, count)
+        near = (distance(hashes[:count], hashes[-count:]) <= THRESHOLD).sum()
         start = time.process_time()
-        pairs = near_pairs(signatures)
+        pairs = near_pairs(hashes, None, THRESHOLD)
         seconds, right = time.process_time() - start, (np.diff(pairs) == size - count).sum()
         print(
-            f"{size:,} signatures: {seconds:.2f} s, {right:,} of the {near:,} pairs within the limit, "
+            f"{size:,} hashes: {seconds:.2f} s, {right:,} of the {near:,} pairs within the threshold, "
             f"{len(pairs) - right} others"
         )
 

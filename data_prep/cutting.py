@@ -2,14 +2,24 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from faceage_jax.data import shards
 from faceage_jax.data.dataset import Description, Row
+from faceage_jax.data.leakage.perceptual_hash import BLANK, PHOTO, SCENE, photo_hash
 from faceage_jax.data_prep.source import BadLabel, Photo, Problem
 from faceage_jax.faces import choose, decode, quality
 from faceage_jax.faces.align import Landmarks
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.detect import Detector
+
+_SMALL_FACE = 0.16  # The distance between the eyes, as a share of the photo's side.
+
+
+class Cut(NamedTuple):
+    row: Row
+    jpeg: bytes  # The aligned face.
+    hashes: dict[str, bytes]  # The perceptual hashes that need the whole photo, by kind.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,21 +27,22 @@ class Cutter:
     description: Description
     detector: Detector | None
 
-    def __call__(self, photo: Photo) -> tuple[Row, bytes] | Problem:
-        """The photo's row, and its face as a JPEG."""
+    def __call__(self, photo: Photo) -> Cut | Problem:
         try:
             with decode.decoded(photo.file, reduce=not photo.box and photo.landmarks is None) as (pixels, _):
                 return self._cut(photo, pixels)
         except (decode.UnreadablePhoto, BadLabel) as error:
             return Problem(photo.where, photo.row.path, str(error))
 
-    def _cut(self, photo: Photo, pixels: decode.Rgb) -> tuple[Row, bytes]:
+    def _cut(self, photo: Photo, pixels: decode.Rgb) -> Cut:
         alignment, row, landmarks = self.description.alignment, photo.row, None
         boxed = _within(pixels, Box(*photo.box)) if photo.box else pixels
         if alignment.method == "auto":
             landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
             row = dataclasses.replace(row, face_found=landmarks is not None)
-        return row, shards.encode(alignment.cut(boxed if landmarks is None else pixels, landmarks))
+        jpeg = shards.encode(alignment.cut(boxed if landmarks is None else pixels, landmarks))
+        small = landmarks is not None and math.dist(*landmarks[:2]) < _SMALL_FACE * math.sqrt(boxed[..., 0].size)
+        return Cut(row, jpeg, {PHOTO: BLANK, SCENE: BLANK, SCENE if small else PHOTO: photo_hash(boxed)})
 
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
         assert self.detector

@@ -13,9 +13,9 @@ from etils import epath
 
 from faceage_jax import files, parallel
 from faceage_jax.data import dataset, shards
+from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import PhotoGraph
-from faceage_jax.data.leakage.near_copies import likenesses
-from faceage_jax.data.leakage.search import near_pairs
+from faceage_jax.data.leakage.perceptual_hash import FACE, PHOTO, SCENE
 from faceage_jax.data_prep import summary
 from faceage_jax.data_prep.cutting import Cutter
 from faceage_jax.data_prep.problems import Problems
@@ -25,8 +25,7 @@ from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
 
 # Change it with anything that changes the stored faces, so that `prepare` runs again.
-_PREPARATION = 1
-_DETECTION = 2  # The same, where only detected faces change.
+_PREPARATION = 2
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -59,23 +58,27 @@ def store(
     detects = alignment.method == "auto" and any(photo.landmarks is None for photo in photos)
     detector = Detector(detector_path) if detects else None
     landmarks = [photo.landmarks.tolist() for photo in photos if photo.landmarks is not None]
-    preparation = files.fingerprint([_PREPARATION, detector and [_DETECTION, detector.sha256], landmarks])
+    preparation = files.fingerprint([_PREPARATION, detector and detector.sha256, landmarks])
     description = dataclasses.replace(source.description, alignment=alignment, preparation=preparation)
     entries = [files.fingerprint(repr(entry)) for entry in (*(photo.row for photo in photos), *problems.found)]
     source_fingerprint = files.fingerprint([source.columns, source.notes, entries])
 
     def write(target: epath.Path) -> tuple[list[dataset.Row], dict[str, Any]]:
         rows: list[dataset.Row] = []
+        of_photos: list[dict[str, bytes]] = []
 
         def jpegs() -> Iterator[bytes]:
-            for row, jpeg in _each(Cutter(description, detector), photos, problems, "Aligning"):
-                rows.append(row)
-                yield jpeg
+            for cut in _each(Cutter(description, detector), photos, problems, "Aligning"):
+                rows.append(cut.row)
+                of_photos.append(cut.hashes)
+                yield cut.jpeg
 
         shards.write_shards(target, jpegs(), len(photos))
         problems.refuse_if_too_many()
-        same = PhotoGraph.of(rows, near_pairs(likenesses(target, len(rows))))
-        return rows, summary.summarise(rows, same, problems.found, source)
+        for kind in (PHOTO, SCENE):
+            near_copies.save(target, kind, near_copies.as_hashes([own[kind] for own in of_photos]))
+        copies = near_copies.matches({kind: near_copies.load(target, kind, len(rows)) for kind in (FACE, PHOTO, SCENE)})
+        return rows, summary.summarise(rows, PhotoGraph.of(rows, copies), problems.found, source)
 
     with files.locked(folder / ".lock", busy=f"Another `prepare` is writing {folder}. Wait for it to end."):
         stored = dataset.read_manifest(folder)

@@ -15,6 +15,7 @@ from support import save_face, snapshot, write_photo_table
 
 from faceage_jax.data import dataset, shards
 from faceage_jax.data_prep import prepare as library
+from faceage_jax.data_prep import store
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import read_photo
@@ -85,6 +86,19 @@ def test_an_unchanged_source_is_left_alone_and_a_changed_one_is_not(prepare, tmp
     save_face(tmp_path / "img/3.jpg", number=999)
     prepare(table)
     assert opened(tmp_path).fingerprint != first.fingerprint
+
+
+@pytest.mark.parametrize("faces_change", [False, True])
+def test_a_new_preparation_version_cuts_the_faces_again(prepare, tmp_path, monkeypatch, faces_change):
+    table = write_photo_table(tmp_path, people=1)
+    prepare(table)
+    first = opened(tmp_path)
+    monkeypatch.setattr(store, "_PREPARATION", 0)
+    if faces_change:
+        monkeypatch.setattr(shards, "encode", lambda face, encode=shards.encode: encode(face // 2))
+    prepare(table)
+    assert opened(tmp_path).shards != first.shards
+    assert (opened(tmp_path).fingerprint != first.fingerprint) == faces_change
 
 
 @pytest.mark.parametrize("reader", ["data set", "faces"])

@@ -21,7 +21,7 @@ from faceage_jax.faces.align import Alignment
 
 
 def photo(picture, subject="", saved=0, age=30.0, **more):
-    """Files of one picture differ in their bytes, and in a few bits of their likeness."""
+    """Files of one picture differ in their bytes, and in a few bits of their perceptual hash."""
     return Row(f"{picture}/{saved}", age, subject, digest=f"{picture}/{saved}", **more)
 
 
@@ -30,7 +30,7 @@ def data_set(name, rows, kind="csv", **description):
     return Dataset(name, Description(kind, "holdout", public=kind != "csv", **description), rows, rows, name)
 
 
-def likeness_of(row):
+def hash_of(row):
     picture, saved = row.path.split("/")
     bits = np.frombuffer(hashlib.shake_128(picture.encode()).digest(64), np.uint8).copy()
     bits[[31, 63]] ^= int(saved)
@@ -38,11 +38,11 @@ def likeness_of(row):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def stand_in_likenesses():
-    def of(rows, _):  # These sets have their rows in place of shards.
-        return np.array([likeness_of(row) for row in rows])
+def stand_in_hashes():
+    def of(rows, *_):  # These sets have their rows in place of shards.
+        return np.array([hash_of(row) for row in rows])
 
-    with mock.patch.object(near_copies, "likenesses", of), mock.patch("faceage_jax.data.leakage.seen.likenesses", of):
+    with mock.patch.object(near_copies, "load", of):
         yield
 
 

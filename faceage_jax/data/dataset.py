@@ -25,6 +25,7 @@ from etils import epath
 
 from faceage_jax import buckets, files, parallel
 from faceage_jax.ages import AgeScale, Ranges, group_ranges
+from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE
 from faceage_jax.data.subjects import subject_key
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
@@ -108,6 +109,7 @@ class Dataset:
     shards: epath.Path  # On a disk.
     fingerprint: str  # Of photos, labels and alignment; not of names or paths.
     hold: Hold | None = dataclasses.field(default=None, repr=False, compare=False)
+    hash_kinds: tuple[str, ...] = (FACE_V1,)  # Those that find its near-copies. A stored run keeps its own.
 
     @functools.cached_property
     def labels(self) -> Ranges:
@@ -144,7 +146,9 @@ def open_dataset(name: str, root: epath.Path) -> Dataset:
         )
     manifest, rows, hold = _load(folder)
     shards, hold = _cached(folder, manifest) if files.is_bucket(folder) else (folder / manifest["shards"], hold)
-    return Dataset(name, manifest["description"], rows, shards, manifest["fingerprint"], hold)
+    # Face hashes follow from the shards. Only `prepare` sees the whole photos.
+    kinds = FACE_V1, FACE, *(kind for kind in (PHOTO, SCENE) if f"{kind}.npz" in manifest["checksums"])
+    return Dataset(name, manifest["description"], rows, shards, manifest["fingerprint"], hold, kinds)
 
 
 def _cached(folder: epath.Path, manifest: Manifest) -> tuple[epath.Path, Hold]:
@@ -258,7 +262,7 @@ def publish(
             checksums = {name: zlib.crc32((local / name).read_bytes()) for name in buckets.files_in(local)}
         manifest = Manifest(
             description=description,
-            fingerprint=_inherited(folder, _fingerprint(description, rows)),
+            fingerprint=_inherited(folder, description, rows, checksums),
             source_fingerprint=source_fingerprint,
             shards=shards.name,
             summary=summary,
@@ -297,13 +301,19 @@ def _shard_folders(folder: epath.Path) -> list[epath.Path]:
     return [path for path in files.children(folder) if re.match(_SHARDS, path.name)]
 
 
-def _inherited(folder: epath.Path, fingerprint: str) -> str:
-    """The same content keeps the fingerprint that it has, whichever release gave it, so that its runs resume."""
+def _inherited(folder: epath.Path, description: Description, rows: list[Row], checksums: dict[str, int]) -> str:
+    """The fingerprint for new shards. If their labels and faces are the old ones, it stays, so that runs resume."""
     with contextlib.suppress(Damaged):
-        manifest, rows, _ = _load(folder)
-        if _fingerprint(manifest["description"], rows) == fingerprint:
-            return manifest["fingerprint"]
-    return fingerprint
+        old, old_rows, _ = _load(folder)
+        cut_alike = old["description"].preparation == description.preparation or all(
+            zlib.crc32(_read_checked(folder, old, name)) == checksum
+            for name, checksum in checksums.items()
+            if "array_record" in name
+        )
+        as_before = dataclasses.replace(description, preparation=old["description"].preparation)
+        if cut_alike and _fingerprint(old["description"], old_rows) == _fingerprint(as_before, rows):
+            return old["fingerprint"]
+    return _fingerprint(description, rows)
 
 
 def _fingerprint(description: Description, rows: Iterable[Row]) -> str:

@@ -1,47 +1,77 @@
-"""Each stored face's likeness, worked out once and kept beside the shards."""
+"""The perceptual hashes of a data set, which are kept beside its shards, and the near-copies that they reveal."""
 
 import contextlib
 import functools
 import io
 import logging
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from etils import epath
-from jaxtyping import UInt8
 
 from faceage_jax import files, parallel
-from faceage_jax.data.dataset import Dataset
-from faceage_jax.data.leakage.perceptual_hash import SIZE, likeness
-from faceage_jax.data.leakage.search import Pairs, near_pairs
+from faceage_jax.data.dataset import Damaged, Dataset
+from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE, SIZE, face_hash, face_hash_v1
+from faceage_jax.data.leakage.search import Hashes, Pairs, near_pairs
 
-Likenesses = UInt8[np.ndarray, "faces size"]
+# The kinds of hash that are compared, and the bits of 512 in which copies may differ. Strangers differ in about 230.
+# Two scenes are never compared, because a fixed camera shows different people in nearly the same scene.
+THRESHOLDS = {(FACE_V1, FACE_V1): 96, (FACE, FACE): 96, (PHOTO, PHOTO): 48, (PHOTO, SCENE): 48, (SCENE, PHOTO): 48}
+_FROM_SHARDS = {FACE_V1: face_hash_v1, FACE: face_hash}
 
 log = logging.getLogger(__name__)
 
 
-@functools.lru_cache(maxsize=32)  # Shards never change.
-def likenesses(shards: epath.Path, count: int) -> Likenesses:
-    path = shards / "likeness.npz"
-    with contextlib.suppress(Exception):  # Missing or damaged, it only costs the time to make it again.
-        return np.load(io.BytesIO(path.read_bytes()))["likeness"].reshape(count, -1)
+def copies_among(datasets: Sequence[Dataset]) -> Pairs:
+    """Finds the pairs of near-copies. The rows of `datasets` are numbered one after another."""
+    kinds = {kind for dataset in datasets for kind in current_kinds(dataset)}
+    return matches({kind: np.concatenate([hashes_of(dataset, kind) for dataset in datasets]) for kind in kinds})
 
-    from faceage_jax.data.shards import FaceSource  # Prediction reads this module, and needs no TFDS.
+
+def matches(ones: Mapping[str, Hashes], others: Mapping[str, Hashes] | None = None) -> Pairs:
+    """Finds the near-copies between two tables of hashes by kind, or within one."""
+    found = [np.empty((0, 2), int)]
+    for (one, other), threshold in THRESHOLDS.items():
+        if one in ones and other in (table := ones if others is None else others):
+            found.append(near_pairs(ones[one], None if others is None and one == other else table[other], threshold))
+    return np.concatenate(found)
+
+
+def current_kinds(dataset: Dataset) -> list[str]:
+    """The data set's kinds of hash, without one that a later version replaces."""
+    return [kind for kind in dataset.hash_kinds if kind != FACE_V1 or FACE not in dataset.hash_kinds]
+
+
+def hashes_of(dataset: Dataset, kind: str) -> Hashes:
+    if dataset.description.synthetic or kind not in dataset.hash_kinds:
+        return np.zeros((len(dataset.rows), SIZE), np.uint8)
+    return load(dataset.shards, kind, len(dataset.rows))
+
+
+@functools.lru_cache(maxsize=64)  # Shards never change.
+def load(shards: epath.Path, kind: str, count: int) -> Hashes:
+    """Reads the stored hashes. Face hashes that are missing or damaged are computed again."""
+    try:
+        return np.load(io.BytesIO((shards / f"{kind}.npz").read_bytes()))[kind].reshape(count, SIZE)
+    except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        if kind not in _FROM_SHARDS:
+            raise Damaged(shards / f"{kind}.npz", error) from error
+
+    from faceage_jax.data.shards import FaceSource  # Prediction imports this module, and needs no TFDS.
 
     log.info("Looking for near-copies among %s faces", f"{count:,}")
-    faces, content = FaceSource(shards), io.BytesIO()
-    made = b"".join(parallel.map_in_threads(lambda index: likeness(faces[index]), range(count)))
-    np.savez(content, likeness=(table := np.frombuffer(made, np.uint8).reshape(count, -1)))
+    faces = FaceSource(shards)
+    hashes = as_hashes(list(parallel.map_in_threads(lambda index: _FROM_SHARDS[kind](faces[index]), range(count))))
     with contextlib.suppress(OSError):  # A data folder may be read-only.
-        files.write_atomically(path, content.getvalue())
-    return table
+        save(shards, kind, hashes)
+    return hashes
 
 
-def copies_among(datasets: Sequence[Dataset]) -> Pairs:
-    """Pairs of near-copies, with the rows of `datasets` numbered one after another. Drawings have none."""
+def save(shards: epath.Path, kind: str, hashes: Hashes) -> None:
+    np.savez(content := io.BytesIO(), **{kind: hashes})  # type: ignore[arg-type]
+    files.write_atomically(shards / f"{kind}.npz", content.getvalue())
 
-    def of(dataset: Dataset) -> Likenesses:
-        count = len(dataset.rows)
-        return np.zeros((count, SIZE), np.uint8) if dataset.description.synthetic else likenesses(dataset.shards, count)
 
-    return near_pairs(np.concatenate(list(map(of, datasets))))
+def as_hashes(hashes: Sequence[bytes]) -> Hashes:
+    return np.frombuffer(b"".join(hashes), np.uint8).reshape(-1, SIZE)

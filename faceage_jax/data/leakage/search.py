@@ -1,4 +1,4 @@
-"""Finding the signatures that are nearly equal, without comparing all pairs."""
+"""Finding the hashes that are nearly equal, without comparing all pairs."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,18 +8,17 @@ from jaxtyping import Int, UInt8
 
 from faceage_jax.data.leakage.perceptual_hash import SIZE
 
-Signatures = UInt8[np.ndarray, "photos size"]
+Hashes = UInt8[np.ndarray, "photos size"]
 Rows = Int[np.ndarray, " rows"]
 Pairs = Int[np.ndarray, "pairs 2"]
 
-MAX_DISTANCE = 96  # Bits, of 512. Strangers differ in about 230.
 _HALF = 4 * SIZE  # Bits.
-_ORDERS, _NEIGHBOURS = 64, 2  # Each signature is compared with this many on each side, in each order.
+_ORDERS, _NEIGHBOURS = 64, 2  # Each hash is compared with this many on each side, in each order.
 _KEY_BITS, _STEADY_BITS = 32, 128  # Keys draw on the start of each half, whose long waves change least.
 _BLOCK = 2048  # Rows compared at once, so that they stay in the cache.
 
 
-def near_pairs(ones: Signatures, others: Signatures | None = None) -> Pairs:
+def near_pairs(ones: Hashes, others: Hashes | None, threshold: int) -> Pairs:
     """The rows that are near-copies: (one, other), or within `ones` (earlier, later).
 
     Of many photos that are all alike, only enough pairs are given to connect them, or to name each of `ones`.
@@ -27,10 +26,10 @@ def near_pairs(ones: Signatures, others: Signatures | None = None) -> Pairs:
     rows, distinct, first, which = _distinct(ones)
     if others is None:
         repeats = np.stack([first[which], rows], 1)
-        pairs = np.sort(np.concatenate([first[_search(distinct, distinct)], repeats]), 1)
+        pairs = np.sort(np.concatenate([first[_search(distinct, distinct, threshold)], repeats]), 1)
         return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
     _, other_distinct, other_first, _ = _distinct(others)
-    one, other = _search(distinct, other_distinct).T
+    one, other = _search(distinct, other_distinct, threshold).T
     a_match = np.full(len(distinct), -1)
     a_match[one] = other_first[other]
     repeats = np.stack([rows, a_match[which]], 1)
@@ -38,22 +37,22 @@ def near_pairs(ones: Signatures, others: Signatures | None = None) -> Pairs:
     return np.unique(pairs[pairs[:, 1] >= 0], axis=0)
 
 
-def distance(ones: Signatures, others: Signatures) -> Int[np.ndarray, " photos"]:
+def distance(ones: Hashes, others: Hashes) -> Int[np.ndarray, " photos"]:
     """Row by row, the bits that differ, as they are or with one face mirrored."""
     words = np.bitwise_count(np.bitwise_xor(ones, others, order="C").view(np.uint64)).T.astype(np.int16, order="C")
     kept, inverted = words.reshape(2, SIZE // 16, -1).sum(1, np.int16)
     return kept + np.minimum(inverted, _HALF - inverted)
 
 
-def _distinct(signatures: Signatures) -> tuple[Rows, Signatures, Rows, Rows]:
+def _distinct(hashes: Hashes) -> tuple[Rows, Hashes, Rows, Rows]:
     """The rows that are not blank, their distinct values in order, each value's first row, and each row's value."""
-    rows = np.flatnonzero(signatures.any(1))
-    whole = np.ascontiguousarray(signatures[rows]).view(f"V{SIZE}").ravel()
+    rows = np.flatnonzero(hashes.any(1))
+    whole = np.ascontiguousarray(hashes[rows]).view(f"V{SIZE}").ravel()
     _, first, which = np.unique(whole, return_index=True, return_inverse=True)
-    return rows, signatures[rows[first]], rows[first], which
+    return rows, hashes[rows[first]], rows[first], which
 
 
-def _search(ones: Signatures, others: Signatures) -> Pairs:
+def _search(ones: Hashes, others: Hashes, threshold: int) -> Pairs:
     """Sorts by a few bits, again and again. In some order a copy agrees in those, and lands beside its original."""
     if not len(ones) or not len(others):
         return np.empty((0, 2), int)
@@ -64,21 +63,21 @@ def _search(ones: Signatures, others: Signatures) -> Pairs:
             block, places = ones.take(one, 0), np.searchsorted(other_keys, keys[start : start + _BLOCK])
             for step in range(-_NEIGHBOURS, _NEIGHBOURS + 1):
                 other = other_order.take(places + step, mode="clip")
-                near = distance(block, others.take(other, 0)) <= MAX_DISTANCE
+                near = distance(block, others.take(other, 0)) <= threshold
                 found.append(one[near] * len(others) + other[near])
     return np.stack(np.divmod(np.unique(np.concatenate(found)), len(others)), 1)
 
 
-def _orders(signatures: Signatures) -> Iterator[tuple[Int[np.ndarray, " rows"], Rows]]:
+def _orders(hashes: Hashes) -> Iterator[tuple[Int[np.ndarray, " rows"], Rows]]:
     """Sorted keys and their rows, for one choice of bits after another."""
-    bits = np.unpackbits(np.ascontiguousarray(signatures.T), axis=0).reshape(2, _HALF, -1)
+    bits = np.unpackbits(np.ascontiguousarray(hashes.T), axis=0).reshape(2, _HALF, -1)
     for number in range(_ORDERS):
         # A hash shuffles alike in every version of every library.
         shuffled = np.argsort(np.frombuffer(hashlib.shake_128(bytes([number])).digest(4 * _STEADY_BITS), "<u4"))
         mirrored = bits[1, shuffled[-1]]  # Undoing by one of its bits gives a face and its mirror image one key.
         chosen = bits[:, shuffled[: _KEY_BITS // 2]]
         chosen[1] ^= mirrored
-        keys = np.zeros(len(signatures), np.uint32)
+        keys = np.zeros(len(hashes), np.uint32)
         for digit in 2 * chosen[0] + chosen[1]:
             keys <<= 2
             keys |= digit

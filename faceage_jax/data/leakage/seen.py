@@ -9,13 +9,16 @@ import numpy as np
 
 from faceage_jax import files, wording
 from faceage_jax.data.dataset import Dataset, Row
+from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import PhotoGraph
-from faceage_jax.data.leakage.near_copies import likenesses
-from faceage_jax.data.leakage.search import near_pairs
+from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE
 from faceage_jax.data.protocols import Indices, Known, Mask, Split
 from faceage_jax.data.subjects import is_a_name
 
 _OWN = "csv"  # Ids from any set of a user's own are kept under this one kind.
+_HASH_KEYS = {FACE_V1: "likenesses", FACE: "v2_face_hashes", PHOTO: "v2_photo_hashes", SCENE: "v2_scene_hashes"}
+
+Sets = dict[str, frozenset[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,36 +26,51 @@ class Traces:
     """Enough to recognise some photos and their people, and too little to show them."""
 
     photos: frozenset[str] = frozenset()  # Digests of the source files.
-    likenesses: frozenset[str] = frozenset()  # In base 64.
-    people: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)  # Hashed ids, by kind of data set.
+    hashes: Sets = dataclasses.field(default_factory=dict)  # Perceptual hashes in base 64, by kind.
+    people: Sets = dataclasses.field(default_factory=dict)  # Hashed ids, by kind of data set.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        people = {kind: frozenset(ids) for kind, ids in stored["people"].items()}
-        return cls(frozenset(stored["photos"]), frozenset(stored["likenesses"]), people)
+        hashes = {kind: frozenset(stored[key]) for kind, key in _HASH_KEYS.items() if stored.get(key)}
+        return cls(
+            frozenset(stored["photos"]), hashes, {kind: frozenset(ids) for kind, ids in stored["people"].items()}
+        )
 
     def to_json(self) -> dict[str, Any]:
-        people = {kind: sorted(ids) for kind, ids in self.people.items()}
-        return {"photos": sorted(self.photos), "likenesses": sorted(self.likenesses), "people": people}
+        hashes = {key: sorted(self.hashes.get(kind, ())) for kind, key in _HASH_KEYS.items()}
+        return {
+            "photos": sorted(self.photos),
+            **hashes,
+            "people": {kind: sorted(ids) for kind, ids in self.people.items()},
+        }
 
     def plus(self, dataset: Dataset, indices: Indices) -> "Traces":
-        rows, kind = [dataset.rows[index] for index in indices], id_space(dataset)
-        looks = [] if dataset.description.synthetic else likenesses(dataset.shards, len(dataset.rows))[indices]
+        rows, hashes = [dataset.rows[index] for index in indices], {}
+        for kind in near_copies.current_kinds(dataset):
+            own = near_copies.hashes_of(dataset, kind)[indices]
+            hashes[kind] = frozenset(base64.b64encode(one).decode() for one in own[own.any(1)])
         ids = frozenset(files.fingerprint(row.person) for row in rows if row.subject)
-        encoded = frozenset(base64.b64encode(look.tobytes()).decode() for look in looks)
-        return self | Traces(frozenset(row.digest for row in rows), encoded, {kind: ids})
+        return self | Traces(frozenset(row.digest for row in rows), hashes, {id_space(dataset): ids})
 
     def __or__(self, other: "Traces") -> "Traces":
-        kinds, nobody = sorted(self.people | other.people), frozenset[str]()
-        people = {kind: self.people.get(kind, nobody) | other.people.get(kind, nobody) for kind in kinds}
-        return Traces(self.photos | other.photos, self.likenesses | other.likenesses, people)
+        return Traces(self.photos | other.photos, _union(self.hashes, other.hashes), _union(self.people, other.people))
 
     def shown_in(self, dataset: Dataset) -> Mask:
+        """Which rows of `dataset` are one of these photos, or a near-copy of one."""
         shown = np.array([row.digest in self.photos for row in dataset.rows])
-        if self.likenesses and not dataset.description.synthetic:
-            ours = np.array([np.frombuffer(base64.b64decode(look), np.uint8) for look in sorted(self.likenesses)])
-            shown[near_pairs(likenesses(dataset.shards, len(dataset.rows)), ours)[:, 0]] = True
+        ours = {kind: near_copies.as_hashes([*map(base64.b64decode, sorted(own))]) for kind, own in self.hashes.items()}
+        theirs = {kind: near_copies.hashes_of(dataset, kind) for kind, other in near_copies.THRESHOLDS if other in ours}
+        shown[near_copies.matches(theirs, ours)[:, 0]] = True
         return shown
+
+    @property
+    def likenesses(self) -> frozenset[str]:
+        return self.hashes.get(FACE_V1, frozenset())
+
+    def needs_same_alignment(self, dataset: Dataset) -> bool:
+        """Whether some of these photos can be recognised in `dataset` by their face hashes alone."""
+        kinds = {kind for kind, own in self.hashes.items() if own}
+        return bool(kinds) and (FACE_V1 in kinds or kinds == {FACE} or PHOTO not in dataset.hash_kinds)
 
     def named_in(self, dataset: Dataset, kind: str) -> Mask:
         ids = self.people.get(kind, frozenset())
@@ -113,6 +131,10 @@ class Seen:
 def id_space(dataset: Dataset) -> str:
     """The sets among which one id means one person."""
     return dataset.description.kind if dataset.description.public else _OWN
+
+
+def _union(one: Sets, other: Sets) -> Sets:
+    return {key: one.get(key, frozenset()) | other.get(key, frozenset()) for key in sorted(one | other)}
 
 
 def _hashed_ids(row: Row) -> set[str]:
