@@ -12,7 +12,7 @@ from faceage_jax import errors
 from faceage_jax.errors import Unavailable, UserError
 
 WEIGHTS = "model.safetensors"
-_PAUSES = (1, 4)  # Seconds before asking again for a file that the Hub has found and then failed to send.
+_PAUSES = (1, 4)  # Seconds before each retry. The client does not retry a download that gets a server error.
 
 
 class Published(NamedTuple):

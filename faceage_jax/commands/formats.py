@@ -1,23 +1,23 @@
-"""`faceage predict`'s three output formats, each written a photo or a video at a time."""
+"""The three output formats of `faceage predict`. Each is written one file at a time."""
 
 import csv
-import dataclasses
 import json
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from faceage_jax import spreadsheet, wording
-from faceage_jax.inference.answers import Age, Face, Skipped, Track
+from faceage_jax.inference.answers import Face, Skipped, Track
 from faceage_jax.stored.model_info import ModelInfo
 
-_BOX, _OF_A_TRACK = ("x", "y", "width", "height"), ("first_second", "last_second", "frames")
+_BOX, _TIMES = ("x", "y", "width", "height"), ("first_second", "last_second")
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
+    """The result for one photo or video."""
+
     path: str
     answers: Sequence[Face] | Sequence[Track] = ()
     skipped: Sequence[Skipped] = ()
@@ -29,50 +29,46 @@ Writer = Callable[[Outcome], None]
 
 
 def field_names(model: ModelInfo, at_least: Sequence[int]) -> list[str]:
+    """The fields in which this model gives an age."""
     in_years = ["age", "low", "high", "calibrated", *(f"p_at_least_{age}" for age in dict.fromkeys(at_least))]
     return in_years * (not model.scale.groups) + ["group"] * bool(model.groups)
 
 
-def jsonl(names: list[str]) -> Writer:
-    def write(outcome: Outcome) -> None:
-        if outcome.video:
-            found = {"tracks": [_fields(track, [*_OF_A_TRACK, "box", *names, "doubt"]) for track in outcome.answers]}
-        else:
-            own = ["box", *names, "doubt", "face_found", "score", "landmarks"]
-            found = {
-                "faces": [_fields(face, own + ["embedding"] * _has(face, "embedding")) for face in outcome.answers]
-            }
-        found["skipped"] = [
-            _fields(one, ["box", "reason", *_OF_A_TRACK[:2] * outcome.video]) for one in outcome.skipped
-        ]
-        print(json.dumps({"path": outcome.path, **({"error": outcome.error} if outcome.error else found)}))
+def json_record(outcome: Outcome, names: list[str]) -> dict[str, Any]:
+    if outcome.error:
+        return {"path": outcome.path, "error": outcome.error}
+    if outcome.video:
+        key, own = "tracks", [*_TIMES, "frames", "box", *names, "doubt"]
+    else:
+        embedding = any(isinstance(face, Face) and face.embedding is not None for face in outcome.answers)
+        key, own = "faces", ["box", *names, "doubt", "face_found", "score", "landmarks", *["embedding"] * embedding]
+    skipped = [_fields(one, ["box", "reason", *_TIMES * outcome.video]) for one in outcome.skipped]
+    return {"path": outcome.path, key: [_fields(answer, own) for answer in outcome.answers], "skipped": skipped}
 
-    return write
+
+def jsonl(names: list[str]) -> Writer:
+    return lambda outcome: print(json.dumps(json_record(outcome, names)))
 
 
 def comma_separated(names: list[str]) -> Writer:
-    """A row for each face. A photo without one still gets a row, so that none goes missing unnoticed."""
-    more = ["doubt", "face_found", "score", *_OF_A_TRACK]
+    """Writes a row for each face. A file without a face gets a row too, so that no file goes missing unnoticed."""
+    more = ["doubt", "face_found", "score", *_TIMES, "frames"]
     rows = csv.DictWriter(sys.stdout, ["path", "face", *_BOX, *names, "error", "skipped", *more])
     rows.writeheader()
 
-    def write(outcome: Outcome) -> None:
-        def row(one: Any, **own: object) -> None:
-            rows.writerow(path | dict(zip(_BOX, one.box, strict=True)) | _fields(one, names + more) | own)
+    def cells(one: Any) -> dict[str, Any]:
+        return dict(zip(_BOX, one.box, strict=True)) | _fields(one, names + more)
 
-        path: dict[str, Any] = {"path": spreadsheet.as_text(outcome.path)}
-        for number, face in enumerate(outcome.answers, start=1):
-            row(face, face=number)
-        for skipped in outcome.skipped:
-            row(skipped, skipped=skipped.reason)
-        if not (outcome.answers or outcome.skipped):
-            rows.writerow(path | {"error": outcome.error})
+    def write(outcome: Outcome) -> None:
+        found = [cells(face) | {"face": number} for number, face in enumerate(outcome.answers, start=1)]
+        found += [cells(skipped) | {"skipped": skipped.reason} for skipped in outcome.skipped]
+        rows.writerows(row | {"path": spreadsheet.as_text(outcome.path)} for row in found or [{"error": outcome.error}])
 
     return write
 
 
 def table(names: list[str]) -> Writer:
-    names = [name for name in names if name != "calibrated"]  # Said once of the model, and of a face in its note.
+    names = [name for name in names if name != "calibrated"]  # A warning says it of the model, and a note of a face.
     widths, dashes = [max(len(name), 6) for name in names], ["-"] * len(names)
 
     def line(cells: list[str], box: str, note: str, path: str) -> None:
@@ -100,16 +96,11 @@ def table(names: list[str]) -> Writer:
 FORMATS = {"table": table, "jsonl": jsonl, "csv": comma_separated}
 
 
-def _has(face: Age, name: str) -> bool:
-    return getattr(face, name, None) is not None
-
-
 def _fields(face: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The named fields of a face, rounded. A field that it lacks is None."""
     chances = {f"p_at_least_{age}": chance for age, chance in (getattr(face, "p_at_least", None) or {}).items()}
     values = {name: chances.get(name, getattr(face, name, None)) for name in names}
-    return {
-        name: np.round(np.float64(value), 1 if name == "landmarks" else 4).tolist()
-        if isinstance(value, float | np.ndarray)
-        else value
-        for name, value in values.items()
-    }
+    for name, value in values.items():
+        if isinstance(value, float | np.ndarray):
+            values[name] = np.round(np.float64(value), 1 if name == "landmarks" else 4).tolist()
+    return values

@@ -1,4 +1,4 @@
-"""Where pictures are written, and pictures of explanations."""
+"""The output folders of `--draw` and `--explain`, and the pictures of `--explain`."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ _PATHS_SHOWN = 15
 
 
 class PictureFolder:
-    """Only ever creates files, so no input, and nothing else, is overwritten."""
+    """A folder in which files are only created, so that nothing is overwritten. A taken name gets a number."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)

@@ -87,6 +87,6 @@ def _warn_of_limits(model: ModelInfo) -> None:
         log.warning("This model was trained on synthetic drawings. Its ages for real faces mean nothing.")
     if not model.calibration.calibrated and not model.scale.groups:
         basis = wording.people_or_photos(model.calibration.people, model.calibration.images)
-        log.warning("Intervals are uncalibrated: validation had exact ages for only %s.", basis)
+        log.warning("This model's intervals are uncalibrated, because only %s in validation had exact ages.", basis)
     if model.alignment.method == "none":
         log.warning("This model was trained with --align=none, so each photo is taken whole as one face.")

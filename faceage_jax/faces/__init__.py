@@ -1,1 +1,1 @@
-"""Decode, detect and align: one path for preparing and for predicting."""
+"""Decoding photos, and detecting and aligning faces. `prepare` and `predict` share all of it."""

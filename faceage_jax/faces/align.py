@@ -33,7 +33,7 @@ class Alignment:
         return cls(stored["method"], stored["side"], tuple((x, y) for x, y in stored["template"]))
 
     def zoomed(self, zoom: float) -> Self:
-        """The same faces `zoom` times as large, giving up hair and background sooner than the chin."""
+        """An alignment with faces `zoom` times as large. It crops away hair and background before the chin."""
         if self.method == "none" or zoom == 1:
             return self
         side = round(self.side / zoom)
@@ -42,7 +42,7 @@ class Alignment:
         return dataclasses.replace(self, template=tuple((x, y) for x, y in template.round(4).tolist()))
 
     def window(self, closer: Self) -> tuple[slice, slice]:
-        """The rows and columns of a face in this alignment that `closer`, a zoomed one, shows."""
+        """The rows and columns of a face in this alignment that the zoomed alignment `closer` shows."""
         if "none" in (self.method, closer.method):
             return slice(None), slice(None)
         warp = similarity(np.array(closer.template), np.array(self.template))
@@ -59,7 +59,7 @@ class Alignment:
         return Box(*edges / self.side)
 
     def cut(self, photo: Rgb, landmarks: Landmarks | None) -> Rgb:
-        """The face at `landmarks`, or without them the photo's central square."""
+        """The aligned face at `landmarks`. Without landmarks, it is the photo's central square."""
         if landmarks is None:
             return resize(centre_crop(photo, min(photo.shape[:2])), self.side)
         template = np.array(self.template)

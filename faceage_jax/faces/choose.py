@@ -1,4 +1,4 @@
-"""Which of a photo's faces its one label belongs to."""
+"""Choosing the face that a photo's label belongs to."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ DOMINANCE = 2.0
 
 
 def most_central(faces: list[Detection], photo: Rgb) -> Detection:
-    """For photos that were cropped around the labelled person, whose neighbour may well be larger."""
+    """The face nearest to the centre. In a photo that is cropped around one person, a neighbour may be larger."""
     centre = np.array([photo.shape[1], photo.shape[0]]) / 2
     return min(faces, key=lambda face: float(np.linalg.norm(face.landmarks.mean(0) - centre)))
 
@@ -28,8 +28,8 @@ def clearly_dominant(
 
 def faces_in_box(detector: Detector, photo: Rgb, box: Box) -> list[Detection]:
     """The faces whose middle is in `box`. Only its surroundings are searched, so a small face is found as well."""
-    start, end = np.array(box[:2]), np.array(box[2:])
-    margin = (end - start).max() / 2
+    start, end = np.reshape(box, (2, 2))
+    margin = max(box.width, box.height) / 2
     corner = (start - margin).clip(0).astype(int)
     right, bottom = np.ceil(end + margin).astype(int)
     for search in (detector.main_faces, detector.all_faces):
@@ -38,8 +38,3 @@ def faces_in_box(detector: Detector, photo: Rgb, box: Box) -> list[Detection]:
         if inside := [face for face, at in zip(faces, middles, strict=True) if ((start <= at) & (at <= end)).all()]:
             return inside
     return []
-
-
-def fit(face: Detection, box: Box) -> float:
-    """Intersection over union."""
-    return face.box.iou(Box(*box))

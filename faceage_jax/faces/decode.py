@@ -1,4 +1,4 @@
-"""A photo from any source as upright 8-bit sRGB."""
+"""Decoding a photo from any source to upright 8-bit sRGB."""
 
 import contextlib
 import errno
@@ -24,7 +24,7 @@ Rgb = UInt8[np.ndarray, "height width 3"]
 Photo = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Rgb
 
 MAX_PIXELS = 250_000_000
-_PIXELS_IN_FLIGHT = 150_000_000  # Over all threads. Each takes up to 15 bytes on its way.
+_PIXELS_IN_FLIGHT = 150_000_000  # For all threads together. Decoding takes up to 15 bytes for each pixel.
 _LEAST_REDUCED_SIDE = 4000  # A JPEG is decoded at a half or a quarter of its size if that leaves this much.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _TURNS = {
@@ -42,16 +42,16 @@ _opencv_log = threading.Lock()
 
 
 class UnreadablePhoto(UserError):
-    """The message is the reason alone; callers know the path."""
+    """A photo that cannot be decoded. The message is only the reason, and the caller adds the path."""
 
 
 class Decoded(NamedTuple):
     pixels: Rgb
-    reduction: float = 1.0  # The photo's own pixels to one of these.
+    reduction: float = 1.0  # The photo's full width divided by the width of `pixels`.
 
 
 class _Budget:
-    """Lets threads hold only so many pixels together. A larger photo has it to itself."""
+    """Limits the decoded pixels that all threads hold together. A photo above the limit is decoded alone."""
 
     def __init__(self) -> None:
         self._left, self._changed = _PIXELS_IN_FLIGHT, threading.Condition()
@@ -74,14 +74,14 @@ _budget = _Budget()
 
 
 def read_photo(photo: Photo) -> Rgb:
-    """At its full size."""
+    """Decodes a photo at its full size."""
     with decoded(photo, reduce=False) as (pixels, _):
         return pixels
 
 
 @contextlib.contextmanager
 def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
-    """Waits while other threads hold too many pixels. Let go of them on leaving."""
+    """Decodes a photo, once other threads hold few enough pixels. Do not keep the pixels after the block."""
     if not isinstance(photo, str | os.PathLike | bytes):
         photo = detached(photo, copy=False)
     if isinstance(photo, np.ndarray):
@@ -113,7 +113,7 @@ def quiet_opencv() -> Iterator[None]:
 
 
 def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rgb:
-    """The photo as it is now, whatever its owner goes on to write into it, or close."""
+    """Checks a photo, and returns it in a form that its owner can no longer change or close."""
     if isinstance(photo, str | os.PathLike):
         return os.fsdecode(photo)
     with _as_unreadable():
@@ -133,7 +133,7 @@ def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rg
 
 
 def bulk(photo: object) -> float:
-    """The share of the pixels in flight that a photo takes while it waits."""
+    """The fraction of the pixel limit that a photo takes while it waits to be searched."""
     if isinstance(photo, Image.Image):
         return photo.width * photo.height / _PIXELS_IN_FLIGHT
     size = photo.size if isinstance(photo, np.ndarray) else len(photo) if isinstance(photo, bytes) else 0
@@ -288,7 +288,7 @@ def _to_rgb(image: Image.Image, profile: bytes | None) -> Rgb:
 
 @functools.lru_cache(16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a profile that is damaged or for other colours, which viewers ignore too."""
+    """The transform to sRGB. It is None for sRGB itself, and for an unusable profile, which viewers ignore too."""
     with contextlib.suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if not (source.profile.profile_description or "").startswith("sRGB IEC61966"):

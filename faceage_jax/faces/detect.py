@@ -17,32 +17,32 @@ _MOST_HINTS = 8  # For each search, which bounds the time that a cluttered photo
 
 
 class Detector:
-    """Faces come largest first. Safe to share between threads."""
+    """Finds faces, largest first. It is safe to share between threads."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._yunet = YuNet(path)
         self.sha256 = self._yunet.sha256
 
     def all_faces(self, photo: Rgb) -> list[Detection]:
-        """With those that turned out not to be `human`."""
+        """Every detection, including those that are not `human`."""
         return self._any_way_up(photo, stop_early=False)
 
     def main_faces(self, photo: Rgb) -> list[Detection]:
-        """The largest face and any of comparable size, exactly as `all_faces` finds them, but sooner.
+        """The largest face and any of comparable size, exactly as `all_faces` finds them, but faster.
 
-        Doubtful ones come only where there is no other.
+        Detections that are not `human` are returned only if there are no others.
         """
         faces = self._any_way_up(photo, stop_early=True)
         if faces and not any(face.human for face in faces):
             faces = self.all_faces(photo)
         return [face for face in faces if face.human] or faces
 
-    def at_a_glance(self, photo: Rgb) -> list[Detection]:
-        """Without the costly searches for small faces and for a turned photo."""
+    def quick_faces(self, photo: Rgb) -> list[Detection]:
+        """The faces that are found without the slow searches for small faces and for a rotated photo."""
         return self._search(photo, PASS_SIDES[:2], stop_early=False)
 
     def _any_way_up(self, photo: Rgb, stop_early: bool) -> list[Detection]:
-        """A turned photo is searched again upright, and so gets the very landmarks that it would have had."""
+        """Searches a rotated photo again upright, so that it gets the same landmarks as the upright photo."""
         faces = self._search(photo, PASS_SIDES, stop_early)
         if not (quarters := self._quarter_turns(photo, faces)):
             return faces
@@ -57,18 +57,15 @@ class Detector:
         return sorted(faces, key=lambda face: -face.box.area)
 
     def _quarter_turns(self, photo: Rgb, faces: list[Detection]) -> int:
-        """Anticlockwise, to set the photo upright."""
+        """How many anticlockwise quarter turns set the photo upright."""
         if people := [face for face in faces if face.human]:
             turns = [round(face.tilt / 90) % 4 if abs(face.tilt) > 60 else 0 for face in people]
             return int(np.bincount(turns, [face.box.size for face in people]).argmax())
-        best = {
-            quarters: max(
-                (face.score for face in self._yunet.search(cv2.rotate(photo, turn), PASS_SIDES[:3], True)), default=0
-            )
-            for quarters, turn in _TURNS.items()
-        }
-        quarters = max(best, key=best.__getitem__)
-        return quarters if best[quarters] >= CLEAR - 0.03 else 0
+        best = {0: CLEAR - 0.03}  # The score that a rotation must beat.
+        for quarters, turn in _TURNS.items():
+            found = self._yunet.search(cv2.rotate(photo, turn), PASS_SIDES[:3], stop_early=True)
+            best[quarters] = max((face.score for face in found), default=0)
+        return max(best, key=best.__getitem__)
 
     def _search(self, photo: Rgb, sides: Sequence[int], stop_early: bool) -> list[Detection]:
         faces: list[Detection] = []

@@ -1,4 +1,4 @@
-"""High dynamic range (ITU-R BT.2100) as 8-bit sRGB. Taken as it is, such a picture is flat and grey."""
+"""Tone mapping from high dynamic range (ITU-R BT.2100) to 8-bit sRGB. Without it, HDR looks flat and grey."""
 
 import functools
 

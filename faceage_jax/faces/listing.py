@@ -27,7 +27,7 @@ def is_video(path: Path) -> bool:
 
 
 def passed_over(files: list[Path]) -> str:
-    """Counts those that are not named as photos. Empty if there are none."""
+    """A phrase that counts the files without a photo's extension. It is empty if there are none."""
     kinds = collections.Counter(file.suffix.lower()[:12] for file in files if not is_photo(file))
     counts = wording.some_of([f"{count:,} {suffix!r}" for suffix, count in kinds.most_common()])
     return f"passed over {wording.count_of(kinds.total(), 'file')} not named as photos: {counts}" if kinds else ""
@@ -47,22 +47,22 @@ def files_under(folder: Path, on_error: Callable[[OSError], None] | None = None)
 
 
 def photos_at(path: str | os.PathLike[str]) -> list[str]:
-    """A folder's photos, or the one file, whatever it is named.
+    """The photos in a folder, or the path itself if it is not a folder.
 
-    A folder that is empty or can't be listed stands for itself, to be reported like any unreadable file.
+    A folder that is empty or cannot be listed is returned too, so that it is reported like any unreadable file.
     """
     if not os.path.isdir(path):
         return [os.fspath(path)]
     closed: list[str] = []
     found = files_under(Path(path), lambda error: closed.append(os.fspath(error.filename)))
     if others := passed_over(found):
-        videos = " A video is read only when it is named." * any(map(is_video, found))
+        videos = " To read a video, give its own path." * any(map(is_video, found))
         log.warning("In %r, %s.%s", os.fspath(path), others, videos)
     return [str(file) for file in found if is_photo(file)] + closed or [os.fspath(path)]
 
 
 def name_key(name: str) -> str:
-    """The same for names that Windows or macOS takes for one."""
+    """A key that is equal for names which Windows or macOS treats as the same."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 

@@ -1,4 +1,4 @@
-"""How much of a face there is to see, and how its picture looks at a distance."""
+"""The image quality of a face, and the reasons to give it no age."""
 
 from typing import NamedTuple, Self
 
@@ -16,17 +16,17 @@ _LEAST_DETAIL, _LEAST_LIGHT = 0.165, 50
 # Of the face's size. The detector puts an eye that it cannot see just inside the frame, so nearer than this is outside.
 _EYE_MARGIN = 0.1
 _MIDDLE = np.s_[46:104, 38:90]  # Brows to mouth, at 128 px.
-# Enlarging leaves edges that pass for detail, so a face of each size counts as having no more than this.
+# Enlarging leaves edges that look like detail, so a face of each size counts as having no more than this.
 _SIZES, _MOST_DETAIL = (SMALLEST, 46, 70, 90), (0.17, 0.2, 0.3, 2)
 
 
 class Quality(NamedTuple):
     detail: float  # Fine contrast over coarse contrast: about 0.45 when sharp, and 0.2 at 40 px.
-    light: float  # Of the brightest spots, 0-255, so that it depends little on the skin.
+    light: float  # The level of the brightest spots, 0-255. They depend little on skin colour.
 
     @classmethod
     def of(cls, face: Rgb, size: float = np.inf) -> Self:
-        """`face` is aligned as data sets store it, and had `size` in its photo."""
+        """Measures a face that is aligned as data sets store it. `size` is its size in the photo."""
         small = resize(face, 128)
         grey = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY).astype(np.float32)
         blurs = [cv2.GaussianBlur(grey, (0, 0), sigma)[_MIDDLE] for sigma in (0.5, 1, 2, 4)]
@@ -36,7 +36,7 @@ class Quality(NamedTuple):
 
 
 def thumbnail(face: Rgb) -> Float[np.ndarray, " 192"]:
-    """Framing, background, light and colour. A model's features can be blind to a change in them that misleads it."""
+    """The face at 8 x 8 px. It shows changes of framing, light and colour that a model's features can miss."""
     return resize(face, 8).ravel().astype(np.float32)
 
 

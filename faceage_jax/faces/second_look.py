@@ -1,7 +1,7 @@
-"""Showing YuNet one detection again, at a size that suits it: which way up is it, and is it a person's face?
+"""Checking one detection again at the size that suits YuNet: how is it rotated, and is it a human face?
 
-YuNet scores a clear upright face 0.90-0.95. It scores turned faces, covered faces and animals alike at 0.75-0.89, and
-reports only about a third of a tilt.
+YuNet scores a clear upright face at 0.90-0.95, but rotated faces, covered faces and animals all at 0.75-0.89. Its
+landmarks show only about a third of a face's tilt.
 """
 
 import dataclasses
@@ -13,9 +13,9 @@ from faceage_jax.faces import symmetry
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.yunet import LIKELY, Detection, YuNet, rescale
 
-CLEAR, _BEYOND_DOUBT = 0.9, 0.915  # Scores: of a first look, and of the best of many.
-_SIDE = 160  # Of the pictures shown,
-_SIZES = (88, 108)  # and of the face in them.
+CLEAR, _BEYOND_DOUBT = 0.9, 0.915  # The scores that confirm a face in one look, and in the best of many looks.
+_SIDE = 160  # The side of each picture that YuNet is shown.
+_SIZES = (88, 108)  # The sizes of the face in those pictures.
 _TILTED = 20  # Degrees.
 _HUMAN, _HUMAN_UNDER_A_MASK = 0.88, 0.83
 _LOST_BY_ENLARGING = 0.04
@@ -23,7 +23,7 @@ _MASK = (170, 200, 220)
 
 
 def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
-    """An upright face keeps its landmarks, unless they are rough."""
+    """The detection with `human` set, and with better landmarks if it is tilted or they are rough."""
     around = _Surroundings(yunet, photo, face)
     if face.score >= CLEAR and not face.rough and abs(around.tilt(face, 0)) < _TILTED:
         return face
@@ -49,6 +49,8 @@ def found_sideways(yunet: YuNet, photo: Rgb, hint: Detection) -> Detection | Non
 
 
 class _Surroundings:
+    """The part of a photo around one detection."""
+
     def __init__(self, yunet: YuNet, photo: Rgb, face: Detection) -> None:
         self._yunet, self._face = yunet, face
         (left, top), (right, bottom) = (face.box.centre + np.array([[-1.5], [1.5]]) * face.box.size).clip(0).astype(int)
@@ -58,7 +60,7 @@ class _Surroundings:
         self._from_photo = np.array([[shrink, 0, -left * shrink], [0, shrink, -top * shrink], [0, 0, 1]])
 
     def levelled(self, guess: float = 0) -> tuple[Detection, float]:
-        """The face as it is found once the picture is turned by its tilt, and that tilt."""
+        """The face as it is found once the picture is rotated by its tilt, and that tilt."""
         looks = {guess: (first := self.look(self._face, guess))}
         if not first or first.score < CLEAR:
             looks |= {degrees: self.look(self._face, degrees) for degrees in range(45, 360, 45)}
@@ -70,7 +72,7 @@ class _Surroundings:
         return face, turn
 
     def tilt(self, face: Detection, found_at: float) -> float:
-        """Of a face that was found in a picture turned by `found_at` degrees."""
+        """The tilt of a face that was found in a picture rotated by `found_at` degrees."""
         picture, warp = self._picture(face, found_at, _SIZES[0], masked=False)
         shown = face.moved(warp)
         return found_at + symmetry.tilt_of(
@@ -78,7 +80,7 @@ class _Surroundings:
         )
 
     def is_human(self, face: Detection) -> bool:
-        """With its lower half covered, a masked person keeps its score, where an animal loses its muzzle."""
+        """Tells people from animals, whose score drops much further when their mouth is covered."""
         if face.score >= _HUMAN + 0.01:
             return True
         plain = self.mean_score(face, 0) + _LOST_BY_ENLARGING * (face.box.size < _SIZES[0] / 2)
@@ -95,7 +97,7 @@ class _Surroundings:
         return seen and seen.moved(cv2.invertAffineTransform(warp))
 
     def _picture(self, face: Detection, degrees: float, size: int, masked: bool) -> tuple[Rgb, np.ndarray]:
-        """And the warp from the photo to it."""
+        """A picture with the face in its middle, and the warp from the photo to that picture."""
         near = face.moved(self._from_photo[:2])
         warp = cv2.getRotationMatrix2D(near.box.centre.tolist(), degrees, size / near.box.size)
         warp[:, 2] += _SIDE / 2 - near.box.centre
@@ -107,7 +109,7 @@ class _Surroundings:
         return picture, warp @ self._from_photo
 
     def _middle(self, picture: Rgb) -> Detection | None:
-        """Not a neighbour, nor a small part of the face."""
+        """The best detection of the face in the middle, leaving out its neighbours and small parts of it."""
         found = self._yunet.in_picture(picture)
         own = [
             face

@@ -1,4 +1,4 @@
-"""A face's tilt, from the line about which it best mirrors itself."""
+"""Measuring a face's tilt from its axis of symmetry."""
 
 import cv2
 import numpy as np
@@ -10,11 +10,11 @@ _SIZE = 40  # Every length below is in pixels of a face this small.
 _RADIUS, _RINGS, _SPOKES = 22, 14, 120
 _SHIFTS = np.arange(-6, 6.1, 1.5)  # The line may pass this far to either side of the middle.
 _TILTS = np.arange(_SPOKES) * 180 / _SPOKES - 90
-_DOUBT = 75  # Degrees from the guess that outweigh a perfect mirror image.
+_PRIOR_WIDTH = 75  # Degrees from the guess that outweigh a perfect mirror image.
 
 
 def tilt_of(picture: Rgb, middle: Float[np.ndarray, " 2"], size: float, guess: float) -> float:
-    """Degrees clockwise. The guess keeps the answer off the line through the eyes, which mirrors well too."""
+    """The tilt in degrees clockwise. `guess` rules out the line through the eyes, which is a good axis too."""
     shrink = _SIZE / size
     grey = cv2.resize(
         cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA
@@ -27,4 +27,4 @@ def tilt_of(picture: Rgb, middle: Float[np.ndarray, " 2"], size: float, guess: f
     # Mirroring takes the angle a to 2t - a, so a ring's convolution with itself tries every line t at once.
     mirrored = np.fft.irfft(np.square(np.fft.rfft(rings, axis=1)).sum(-1), axis=1)
     correlation = (mirrored / (np.square(rings).sum((1, 2))[:, None] + 1e-6)).max(0)
-    return float(_TILTS[np.argmax(correlation - np.square((_TILTS - guess) / _DOUBT))])
+    return float(_TILTS[np.argmax(correlation - np.square((_TILTS - guess) / _PRIOR_WIDTH))])

@@ -1,4 +1,4 @@
-"""YuNet over a whole photo, in passes, since it sees only a band of face sizes."""
+"""The YuNet face detector. It finds only a range of face sizes, so a photo is searched at several scales."""
 
 import dataclasses
 import itertools
@@ -28,7 +28,7 @@ PUBLISHED = hub.Published(
 _HINT, POSSIBLE, LIKELY = 0.1, 0.55, 0.75
 # The photo's long side in each pass. The first is cheap, and finds the face in a portrait.
 PASS_SIDES = (192, 640, 1600, 4800)
-_CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and costliest pass would only find passers-by.
+_CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and slowest pass would only find passers-by.
 _MARGIN = 32  # YuNet misses a face that touches the frame.
 _SHARP_SIDE = 48  # A face smaller than this in a pass gets better landmarks from the next.
 _TILE, _TILE_OVERLAP = 1600, 192  # Tiles bound the memory; the overlap exceeds any face left to find.
@@ -39,17 +39,17 @@ class Detection:
     box: Box
     landmarks: Landmarks
     score: float
-    rough: bool = False  # It was too small in its pass for good landmarks.
-    human: bool = True  # False where a second look did not bear that out.
+    rough: bool = False  # The face was too small in its pass for accurate landmarks.
+    human: bool = True  # False if a second look did not confirm that it is a human face.
 
     @property
     def tilt(self) -> float:
-        """Degrees clockwise."""
+        """The face's rotation, in degrees clockwise."""
         warp = similarity(np.array(TEMPLATE), self.landmarks)
         return float(np.degrees(np.arctan2(warp[1, 0], warp[0, 0])))
 
     def moved(self, warp: Float[np.ndarray, "2 3"]) -> "Detection":
-        """Under a turn, scale and shift. The box stays level, and lies on its side if the face then does."""
+        """The detection after a similarity transform. The box stays level, and swaps its sides on a quarter turn."""
         along, across = np.abs(warp[:, 0])
         sides = np.hypot(along, across) * np.array([self.box.width, self.box.height])[:: 1 if along >= across else -1]
         box = Box.from_xywh(*(warp @ (*self.box.centre, 1) - sides / 2), *sides)
@@ -60,7 +60,7 @@ class Detection:
 
 
 class YuNet:
-    """Safe to share between threads."""
+    """Runs the network through OpenCV. It is safe to share between threads."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = _find_weights(path or os.environ.get("FACEAGE_DETECTOR"))
@@ -69,17 +69,17 @@ class YuNet:
         try:
             self._network("passes")
         except cv2.error as error:
-            raise UserError(f"{self._path} is not a YuNet model. Name a copy of {HUB_FILE}.") from error
+            raise UserError(f"{self._path} is not a YuNet model. Give the path of a copy of {HUB_FILE}.") from error
 
     def search(self, photo: Rgb, sides: Sequence[int], stop_early: bool) -> list[Detection]:
-        """With `stop_early`, no finer than the first pass that shows a likely face well."""
+        """The detections at each of `sides`, with hints last. `stop_early` ends at the first pass with a good face."""
         long_side = max(photo.shape[:2])
         settled: list[Detection] = []
         unsettled: list[Detection] = []
         hints: list[Detection] = []
         for side in sides:
             # Only a small photo is enlarged, and only twice: more than that invents faces.
-            scale = side / long_side if side == PASS_SIDES[0] else min(side / long_side, _zoom(long_side))
+            scale = min(side / long_side, np.inf if side == PASS_SIDES[0] else 2 if long_side < 320 else 1)
             for face in sorted(self._one_pass(photo, scale), key=lambda face: -face.score):
                 rivals = settled if face.score >= LIKELY else settled + unsettled
                 if face.score < POSSIBLE:
@@ -93,13 +93,9 @@ class YuNet:
         return settled + unsettled + sorted(hints, key=lambda face: -face.score)
 
     def in_picture(self, picture: Rgb) -> list[Detection]:
-        """For small pictures of one size. They have a network of their own, as changing the size is costly."""
-        _, rows = self._sized("pictures", picture).detect(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
-        return (
-            []
-            if rows is None
-            else [Detection(Box.from_xywh(*row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
-        )
+        """The detections in a small picture. All such pictures have one size, and so a network of their own."""
+        rows = self._detect("pictures", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+        return [Detection(Box.from_xywh(*row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
 
     def _one_pass(self, photo: Rgb, scale: float) -> Iterator[Detection]:
         height, width = (max(1, round(side * scale)) for side in photo.shape[:2])
@@ -122,14 +118,12 @@ class YuNet:
         # Rounding up to YuNet's stride lets similar photos share one input size, which is costly to change.
         below, right = (_MARGIN + -side % 32 for side in tile.shape[:2])
         padded = cv2.copyMakeBorder(tile, _MARGIN, below, _MARGIN, right, cv2.BORDER_CONSTANT)
-        _, rows = self._sized("passes", padded).detect(padded)
-        if rows is None:
-            return np.empty((0, 15))
-        return rows - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0])
+        return self._detect("passes", padded) - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0])
 
-    def _sized(self, use: str, picture: Rgb) -> cv2.FaceDetectorYN:
-        (network := self._network(use)).setInputSize((picture.shape[1], picture.shape[0]))
-        return network
+    def _detect(self, use: str, bgr: np.ndarray) -> Float[np.ndarray, "faces 15"]:
+        (network := self._network(use)).setInputSize((bgr.shape[1], bgr.shape[0]))
+        _, rows = network.detect(bgr)
+        return np.empty((0, 15)) if rows is None else rows
 
     def _network(self, use: str) -> cv2.FaceDetectorYN:
         if not hasattr(self._per_thread, use):
@@ -137,10 +131,6 @@ class YuNet:
             with quiet_opencv():  # OpenCV 5 warns about a setting that it makes itself.
                 setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), score))
         return getattr(self._per_thread, use)
-
-
-def _zoom(long_side: int) -> float:
-    return 2.0 if long_side < 320 else 1.0
 
 
 def rescale(photo: Rgb, width: int, height: int) -> Rgb:
@@ -156,7 +146,7 @@ def _tile_starts(length: int) -> range:
 
 
 def _find_weights(named: str | os.PathLike[str] | None) -> Path:
-    remedy = f"Get {HUB_FILE} from the OpenCV Zoo and name it with --detector or FACEAGE_DETECTOR."
+    remedy = f"Get {HUB_FILE} from the OpenCV Zoo and give its path with --detector or FACEAGE_DETECTOR."
     if not named:
         return hub.checked_file(PUBLISHED, HUB_FILE, remedy)
     if not Path(named).is_file():

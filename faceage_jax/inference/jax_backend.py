@@ -10,6 +10,7 @@ from faceage_jax.distribution import Examined
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.inference import forks
 from faceage_jax.inference.answers import Explanation, TreePath
+from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import Arrays, model_with
@@ -35,8 +36,7 @@ class JaxBackend:
             outputs, features = network(images)
             return features.head_maps, network.head.tree_leaves(outputs)
 
-        self._examine = jax.jit(examine, compiler_options=xla.compiler_options())
-        self._look_inside = jax.jit(look_inside)
+        self._examine, self._look_inside = target.jit(examine), target.jit(look_inside)
 
     def examine(self, faces: np.ndarray) -> Examined:
         parts = []

@@ -1,4 +1,4 @@
-"""Putting a file of weights into a backbone, wholly or not at all."""
+"""Loading a file of pretrained weights into a backbone."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from faceage_jax.models.weights import Arrays, expected_shapes, part_of
 
 
 def converted(spec: BackboneSpec, fresh: Arrays, path: Path, published: bool) -> Arrays:
-    """The arrays of `fresh`, a new backbone's, that the file replaces."""
+    """The file's arrays, converted to replace those of the newly initialised backbone `fresh`."""
     remedy = f"Use weights laid out as those published for {spec.name} at this size, or init=random."
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -31,7 +31,7 @@ def converted(spec: BackboneSpec, fresh: Arrays, path: Path, published: bool) ->
 
 
 def fixed_by(architecture: Architecture, path: Path, published: bool) -> Arrays:
-    """The model's arrays that the file settles alone, with no random draw in them."""
+    """The model's arrays that come entirely from the file, with no randomly initialised part."""
     shapes = part_of(expected_shapes(architecture), "backbone")
     unknown = {name: np.broadcast_to(np.float32(np.nan), shape) for name, shape in shapes.items()}
     arrays = converted(architecture.backbone, unknown, path, published)
@@ -39,7 +39,7 @@ def fixed_by(architecture: Architecture, path: Path, published: bool) -> Arrays:
 
 
 class _OnDemand(Mapping[str, np.ndarray]):
-    """A file may hold more than the backbone, such as a text tower."""
+    """Reads each array only when it is needed, since a file may also hold a text tower."""
 
     def __init__(self, file: Any) -> None:
         self._file, self._names = file, set(file.keys())
