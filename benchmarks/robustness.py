@@ -14,6 +14,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from faceage_jax import AgeEstimator, Face, allocator, xla
@@ -110,12 +111,13 @@ def print_other_input(estimator: AgeEstimator, photos: list[Rgb], faces: list[Fa
     print(f"A generator that refills one array: {sum(same)} of {len(same)} right")
 
     with tempfile.TemporaryDirectory() as folder:
-        for suffix in (suffixes := ("avif", "hif", "mpo", "jpe", "gif", "ppm")):
+        for suffix in (suffixes := ("avif", "mpo", "jpe", "gif", "ppm")):
             Image.fromarray(photos[0]).save(Path(folder, f"a.{suffix}"))
+        pillow_heif.from_pillow(Image.fromarray(photos[0])).save(f"{folder}/a.hif")
         cv2.imwrite(f"{folder}/twelve_bits.tiff", photos[0][..., ::-1].astype(np.uint16) << 4)
         ages = [answers[0].age for _, answers, _ in estimator.predict_many(folder) if answers]
     moved = np.abs(np.array(ages, float) - np.array(faces[0].age)).max()
-    print(f"{', '.join(suffixes)} and a 12-bit TIFF: {len(ages)} of 7 read, within {moved:.1f} years")
+    print(f"{', '.join(suffixes)}, hif and a 12-bit TIFF: {len(ages)} of 7 read, within {moved:.1f} years")
 
 
 def main() -> None:

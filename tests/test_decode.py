@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import struct
@@ -229,6 +230,23 @@ def test_a_truncated_file_is_refused(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(decode.UnreadablePhoto, match="truncated"):
         decode.read_photo(path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "gif", "heic", "avif", "16.png", "16.tiff"])
+def test_a_damaged_file_is_decoded_or_refused(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(decode, "MAX_PIXELS", 100_000)
+    path, random = tmp_path / f"a.{suffix}", np.random.default_rng(0)
+    if suffix.startswith("16"):
+        cv2.imwrite(str(path), PICTURE * np.uint16(16))
+    else:
+        save(PICTURE, path)
+    for _ in range(50):
+        content = bytearray(path.read_bytes())
+        content[random.integers(-200, 200) % len(content)] = random.integers(256)
+        with contextlib.suppress(decode.UnreadablePhoto):
+            pixels = decode.read_photo(content)
+            assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
 
 
 @pytest.mark.parametrize("side", [16_000, 60_000])

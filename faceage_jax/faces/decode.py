@@ -8,14 +8,15 @@ import os
 import re
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 import cv2
 import numpy as np
 import pillow_heif
 from jaxtyping import UInt8, UInt16
-from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
+from PIL import Image, ImageCms, TiffImagePlugin
+from PIL.ExifTags import Base as Tag
 
 from faceage_jax.errors import UserError
 from faceage_jax.faces import hdr
@@ -90,13 +91,13 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
     with contextlib.ExitStack() as held:
         with _as_unreadable():
             file, image = (None, photo) if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
-            _check_size(image.width, image.height)
-            width = image.width
-            if file and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
-                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-            reduction = width / image.width
-            held.enter_context(_budget.holding(image.width * image.height))
-            pixels = _srgb_pixels(image, file)
+        _check_size(image.width, image.height)
+        width = image.width
+        if file and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
+            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+        reduction = width / image.width
+        held.enter_context(_budget.holding(image.width * image.height))
+        pixels = _srgb_pixels(image, file)
         yield Decoded(pixels, reduction)
 
 
@@ -173,6 +174,7 @@ def _check_size(width: int, height: int) -> None:
 
 @contextlib.contextmanager
 def _as_unreadable() -> Iterator[None]:
+    """Wraps calls to Pillow, whose plugins raise many kinds of error for a damaged file."""
     try:
         yield
     except Image.DecompressionBombError as error:  # The WebP and GIF plugins apply Pillow's limit themselves.
@@ -197,9 +199,9 @@ def _srgb_pixels(image: Image.Image, file: IO[bytes] | None) -> Rgb:
     """`file` is the image's source, or None for an image that the caller opened."""
     coding, profile = _hdr_coding(image, file), image.info.get("icc_profile")
     deep = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
-    tags = dict(getattr(image, "tag_v2", {}))
+    tags = getattr(image, "tag_v2", {})
     if file and isinstance(image, TiffImagePlugin.TiffImageFile):  # Allocating it here skips Pillow's own size limit.
-        image.im = Image.new(image.mode, (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]), None).im
+        image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength]), None).im
     image = _upright(image)
     # Pillow keeps only the top byte of 16-bit colour, which is too coarse for HDR and for a range of under 16 bits.
     needs_all_bits = deep and (image.mode == "RGB" if coding else np.max(image.getextrema()[:3]) < 64)
@@ -214,19 +216,22 @@ def _srgb_pixels(image: Image.Image, file: IO[bytes] | None) -> Rgb:
     return _to_rgb(image, profile)
 
 
+@_as_unreadable()
 def _upright(image: Image.Image) -> Image.Image:
     # Not `ImageOps.exif_transpose`: it writes the EXIF back, which fails on any camera's mistyped tag.
     image.load()  # First, because TIFF and HEIC turn themselves as they load, and then drop the tag.
     turn = None
     with contextlib.suppress(SyntaxError, struct.error):  # Viewers show a photo whose EXIF block is broken.
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _TURNS.get(image.getexif().get(Tag.Orientation, 1))
     return image if turn is None else image.transpose(turn)
 
 
 def _hdr_coding(image: Image.Image, file: IO[bytes] | None) -> tuple[int, int, bool] | None:
     """The transfer curve, the primaries and whether the range is full, if the image says that it is HDR."""
     primaries, curve, full_range = 0, 0, 1
-    if file and image.format == "PNG" and (chunk := _png_chunk(file, b"cICP")):  # It overrides a colour profile.
+    if (
+        file and image.format == "PNG" and len(chunk := _png_chunk(file, b"cICP")) == 4
+    ):  # It overrides a colour profile.
         primaries, curve, _, full_range = chunk
     elif profile := image.info.get("icc_profile"):
         if isinstance(profile, bytes) and (tag := re.search(rb"cicp\0{4}(.{4})", profile, re.DOTALL)):
@@ -235,7 +240,8 @@ def _hdr_coding(image: Image.Image, file: IO[bytes] | None) -> tuple[int, int, b
         import av  # Every input process loads this module, and none needs FFmpeg.
 
         file.seek(0)
-        with contextlib.suppress(av.FFmpegError, IndexError), av.open(io.BytesIO(file.read()), "r", "mov") as container:
+        content = io.BytesIO(file.read())
+        with contextlib.suppress(av.FFmpegError, IndexError, UnicodeError), av.open(content, "r", "mov") as container:
             codec = container.streams.video[0].codec_context
             primaries, curve = codec.color_primaries, codec.color_trc
     elif named := image.info.get("nclx_profile"):
@@ -256,24 +262,26 @@ def _png_chunk(file: IO[bytes], name: bytes) -> bytes:
 
 def _16_bit_colour(file: IO[bytes]) -> UInt16[np.ndarray, "height width 3"] | None:
     file.seek(0)
-    with quiet_opencv():  # OpenCV turns the image upright as well.
+    with quiet_opencv(), contextlib.suppress(cv2.error):  # OpenCV turns the image upright as well.
         return cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    return None
 
 
-def _bits_used(values: UInt16[np.ndarray, "..."], tiff_tags: dict[int, Any]) -> int:
+def _bits_used(values: UInt16[np.ndarray, "..."], tiff_tags: Mapping[int, Any]) -> int:
     """How many of 16 bits the camera used. Small values alone do not tell, because a dark photo has them too."""
     top = int(values.max())
     bits = next(bits for bits in (8, 10, 12, 14, 16) if top < 1 << bits)
-    stated_top = int(np.max(tiff_tags.get(ExifTags.Base.MaxSampleValue, 0)))
-    for stated in (stated_top.bit_length(), int(np.max(tiff_tags.get(ExifTags.Base.BitsPerSample, 0)))):
-        if bits <= stated < 16:
-            return stated
+    stated = {tag: np.ravel(tiff_tags.get(tag, ())).tolist() for tag in (Tag.BitsPerSample, Tag.MaxSampleValue)}
+    for depth in range(bits, 16, 2):
+        if depth in stated[Tag.BitsPerSample] or (1 << depth) - 1 in stated[Tag.MaxSampleValue]:
+            return depth
     if bits in (8, 16):  # As 16 bits, values under 256 would all be black.
         return bits
     from_8_bits = not (values % 257).any() or not (values % 256).any()
     return bits if top >= _SATURATED * (1 << bits) and not from_8_bits else 16
 
 
+@_as_unreadable()
 def _to_rgb(image: Image.Image, profile: bytes | None) -> Rgb:
     if image.mode == "F":
         raise UnreadablePhoto("floating-point pixels have no fixed range; save it with 8 or 16 bits")
