@@ -51,7 +51,7 @@ class _Timeline:
 
     def __init__(self, stream: av.VideoStream) -> None:
         self._usual_duration = 1 / float(stream.guessed_rate or 30)
-        may_jump = stream.container.format.flags & av.format.Flags.ts_discont.value
+        may_jump = av.format.Flags.ts_discont in av.format.Flags(stream.container.format.flags)
         self._longest_gap = _LONGEST_GAP if may_jump else math.inf
         self._offset: float | None = None
         self._second, self._end, self.has_joins = 0.0, 0.0, False
@@ -164,7 +164,7 @@ def _as_displayed(window: list[av.VideoFrame], pixel_aspect: float) -> Rgb:
     else:
         pixels = whole.to_ndarray(format="rgb24", width=width)
     # `frame.rotation` takes a mirror for a half turn, and `frame.side_data` keeps the frame alive in a cycle.
-    if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):
+    if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):  # type: ignore[call-arg]  # The stub is wrong.
         a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # It moves (x, y) to (ax + cy, bx + dy).
         if abs(b) > abs(a):
             pixels, a, d = pixels.swapaxes(0, 1), c, b
@@ -184,7 +184,8 @@ def _is_combed(frame: av.VideoFrame) -> bool:
 
 def _deinterlaced(window: list[av.VideoFrame]) -> av.VideoFrame:
     frame, graph = window[1], av.filter.Graph()
-    graph.link_nodes(graph.add_buffer(frame), graph.add("bwdif", "mode=send_frame"), graph.add("buffersink"))
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
+    graph.link_nodes(source, graph.add("bwdif", "mode=send_frame"), graph.add("buffersink"))
     for other in window:
         fits = (other.width, other.height, other.format.name) == (frame.width, frame.height, frame.format.name)
         graph.vpush(other if fits else frame)
