@@ -1,4 +1,4 @@
-"""Paths in a bucket, which fail as paths on a disk do, and the local folders that stand in for them."""
+"""Paths in a bucket, which raise the same errors as paths on a disk, and local folders for transfers."""
 
 import contextlib
 import errno
@@ -7,7 +7,6 @@ import re
 import shutil
 import socket
 import tempfile
-import time
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -20,12 +19,10 @@ from faceage_jax import errors, parallel
 from faceage_jax.errors import UserError
 
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "hf": "huggingface_hub"}
-_PAUSES = (0.5, 1, 2, 4)  # Seconds between tries.
-_PATIENCE_SECONDS = 15  # A try that took longer has had the client's own retries.
 
 
 class BucketPath(gpath.PosixGPath):
-    """epath's own keeps listings for ever, and so misses what other jobs write. It also gives up at one refusal."""
+    """A path in a bucket. Unlike epath's own, it sees what other jobs write, and never expands a pattern."""
 
     def exists(self) -> bool:
         return self._ask("exists")
@@ -43,77 +40,77 @@ class BucketPath(gpath.PosixGPath):
         return self._ask("cat_file")
 
     def write_bytes(self, data: bytes) -> int:
-        """An object appears whole or not at all."""
+        """Writes an object, which appears complete or not at all."""
         self._ask("pipe_file", data)
         return len(data)
 
     def mkdir(self, *_: Any, **__: Any) -> None:
-        """A folder is only the start of its objects' names."""
+        """Does nothing, because a folder is only a prefix of object names."""
 
     def rename(self, target: epath.PathLike) -> Self:
-        """Of a folder, and not atomic. s3fs's own fails on a folder within the folder."""
+        """Moves a folder, one object at a time. The `mv` of s3fs fails on nested folders."""
         copy_folder(self, moved := type(self)(target))
         self.rmtree()
         return moved
 
     def unlink(self, missing_ok: bool = False) -> None:
-        with contextlib.suppress(FileNotFoundError):  # Perhaps by a try whose reply was lost.
+        with contextlib.suppress(FileNotFoundError):  # An earlier attempt may have removed it and lost the reply.
             self._ask("rm_file")
 
     def rmtree(self, missing_ok: bool = False) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._ask("rm", recursive=True)
+        list(parallel.map_in_threads(lambda name: (self / name).unlink(), files_in(self)))
 
     def _paths(self, names: list[str]) -> Iterator[Self]:
         scheme = str(self).partition("://")[0]
         return (type(self)(f"{scheme}://{name}") for name in names)
 
     def _ask(self, method: str, *args: Any, **options: Any) -> Any:
-        """Raises ConnectionError for a failure that may pass, and another OSError for one that will not."""
-        scheme, started, pauses = str(self).partition("://")[0], time.monotonic(), list(_PAUSES)
-        while True:
-            try:
-                client = fsspec.filesystem(scheme, use_listings_cache=False)
-                return getattr(client, method)(str(self), *args, **options)
-            except ImportError as error:
-                raise UserError(f"{self} needs another package. Run `pip install {_CLIENTS[scheme]}`.") from error
-            except FileNotFoundError as error:
-                raise FileNotFoundError(f"{self}, or its bucket, does not exist") from error
-            except Exception as error:  # Each client has error types of its own.
-                # A refusal is tried again too: a new token or permission takes a moment to be known everywhere.
-                if not pauses or time.monotonic() - started > _PATIENCE_SECONDS:
-                    reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
-                    raise (OSError if _lasts(error) else ConnectionError)(f"{self}: {reason}") from error
-            time.sleep(pauses.pop(0))
+        """Calls the client, which retries by itself. A transient failure is a ConnectionError, any other an OSError."""
+        scheme = str(self).partition("://")[0]
+        try:
+            return getattr(fsspec.filesystem(scheme, use_listings_cache=False), method)(str(self), *args, **options)
+        except ImportError as error:
+            raise UserError(f"{self} needs another package. Run `pip install {_CLIENTS[scheme]}`.") from error
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"{self}, or its bucket, does not exist") from error
+        except (TypeError, AttributeError, LookupError, NameError, AssertionError):  # These are bugs.
+            raise
+        except Exception as error:  # The clients' errors have no common base class.
+            reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            raise (OSError if _is_permanent(error) else ConnectionError)(f"{self}: {reason}") from error
 
 
-def _lasts(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     if isinstance(status := getattr(error, "code", None), int):
         return not errors.reply_may_pass(status)
-    if re.search("Credentials|Refresh", type(error).__name__):
-        return not error.__cause__  # With one, whoever issues tokens was out of reach.
-    refused = isinstance(error, PermissionError) or str(error).startswith("Forbidden")
-    return refused or isinstance(error, ValueError) or getattr(error, "errno", None) == errno.EINVAL
+    if re.search("Credentials|Refresh", type(error).__name__):  # By name, because botocore may not be installed.
+        return not error.__cause__  # With a cause, the token service could not be reached.
+    if type(error) is OSError:  # gcsfs reports a 403 without an errno, and s3fs a bad request as EINVAL.
+        return error.errno in (None, errno.EINVAL)
+    return isinstance(error, PermissionError | ValueError)
 
 
 def path(named: str | os.PathLike[str]) -> epath.Path:
-    """A path that a user gave, on a disk or in a bucket."""
+    """Turns what a user typed into a path on a disk or in a bucket."""
     scheme, is_url, rest = os.fspath(named).partition("://")
-    if not is_url:
-        return epath.Path(os.path.expanduser(named))
-    if scheme not in _CLIENTS or not re.fullmatch(r"[^/*?\[][^*?\[]*", rest):  # The clients would expand a pattern.
-        raise UserError(f"{named} cannot name a folder. Give a path, or gs://BUCKET/... or s3://... without *, ? or [.")
-    return BucketPath(os.fspath(named))
+    if is_url:
+        if scheme not in _CLIENTS or not rest.partition("/")[0]:
+            raise UserError(f"{named} cannot name a folder. Give a path, gs://BUCKET/... or s3://BUCKET/....")
+        return BucketPath(os.fspath(named))
+    local = os.path.expanduser(named)
+    if "://" in (misread := str(epath.Path(os.path.abspath(local)))):  # epath reads /s3/x as s3://x.
+        raise UserError(f"{named} would be mistaken for the bucket {misread}. Use a link to it from another folder.")
+    return epath.Path(local)
 
 
 def files_in(folder: epath.Path) -> list[str]:
-    """At any depth, by their paths from `folder`."""
+    """Lists the files at any depth, by their paths relative to `folder`."""
     if isinstance(folder, BucketPath):
         found = folder._paths([name for name in folder._ask("find") if not name.endswith("/")])
         return sorted(str(file).removeprefix(f"{folder}/") for file in found)
     names = []
-    for path in sorted(folder.iterdir()):  # Unlike a walk or a glob, this does not pass over what it cannot list.
-        names += [f"{path.name}/{name}" for name in files_in(path)] if path.is_dir() else [path.name]
+    for name in sorted(os.listdir(folder)):  # Unlike os.walk, this raises an error for a folder that it cannot list.
+        names += [f"{name}/{inner}" for inner in files_in(folder / name)] if (folder / name).is_dir() else [name]
     return names
 
 
@@ -126,12 +123,12 @@ def copy_folder(source: epath.Path, target: epath.Path) -> None:
 
 
 def is_inside(name: str) -> bool:
-    """An object's name may hold anything, and must not lead a copy out of its folder."""
+    """Tells whether an object's name stays inside its folder when it is used as a local path."""
     return not {"", ".."} & set(name.split("/"))
 
 
 def cache() -> epath.Path:
-    """This user's folder for what is on its way from or to a bucket. It holds faces, so nobody else may look in."""
+    """Returns this user's local folder for transfers. It holds faces, so no other user may read it."""
     root = os.path.expanduser(os.environ.get("FACEAGE_BUCKET_CACHE") or "~/.cache/faceage/buckets")
     folder = os.path.join(os.path.abspath(root), f"user-{os.getuid()}")
     os.makedirs(folder, 0o700, exist_ok=True)
@@ -143,11 +140,11 @@ def cache() -> epath.Path:
 
 @contextlib.contextmanager
 def staging() -> Iterator[epath.Path]:
-    """An empty local folder. It is removed afterwards or, if the process is killed, when the next one is made."""
+    """Yields an empty local folder and removes it afterwards. It also removes those of processes that were killed."""
     root, prefix = cache(), f"staging-{socket.gethostname()}@"  # Not every shared disk shows one host's locks to all.
     with contextlib.ExitStack() as held:
         with filelock.FileLock(root / ".staging.lock"):
-            for old in root.glob(f"{prefix}*"):
+            for old in (path for path in root.iterdir() if path.name.startswith(prefix)):
                 with contextlib.suppress(OSError), filelock.FileLock(old / ".lock", blocking=False):
                     shutil.rmtree(old)
             own = epath.Path(tempfile.mkdtemp(prefix=prefix, dir=root))

@@ -1,24 +1,30 @@
 """Failures that end a command with one message and a documented exit status."""
 
+import collections
 import contextlib
 import errno
+import functools
 import logging
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 
-# What a network disk, or a bucket that is mounted as one, reports while it is out of reach.
-_OUT_OF_REACH = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+# A network disk, or a mounted bucket, reports these while it cannot be reached.
+_UNREACHABLE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_FROM_USER_CODE = "This error was raised by your own code, which faceage-jax called."
+
+Change = Callable[..., contextlib.AbstractContextManager[object]]
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy."""
 
     exit_status = 2
 
     @staticmethod
     def of_storage(error: OSError) -> "UserError":
         if may_pass(error):
-            return Unavailable(f"{error}. That may pass: run the same command again.")
+            return Unavailable(f"{error}. This may be temporary, so run the same command again.")
         return UserError(f"{error}. Check the path, its permissions and the free space.")
 
 
@@ -29,7 +35,7 @@ class Diverged(UserError):
 
 
 class Unavailable(UserError):
-    """Storage, the Hub or another host failed in a way that may pass. The same command is worth another try."""
+    """A transient failure of storage, the Hub or another host. The same command may succeed later."""
 
     exit_status = 69
 
@@ -41,14 +47,15 @@ class Preempted(UserError):
 
 
 def with_status(status: int, message: str) -> UserError:
-    """Another host's failure."""
+    """Rebuilds an error that another host has reported."""
     return {kind.exit_status: kind for kind in (Diverged, Unavailable, Preempted)}.get(status, UserError)(message)
 
 
 def may_pass(error: BaseException) -> bool:
-    """Of a failure of storage. ArrayRecord and TensorStore give the system's words for it, and no number."""
-    out_of_reach = any(os.strerror(code) in str(error) for code in _OUT_OF_REACH)
-    return out_of_reach or isinstance(error, ConnectionError | TimeoutError)
+    """Tells whether a storage failure is transient."""
+    if isinstance(error, OSError):
+        return isinstance(error, ConnectionError | TimeoutError) or error.errno in _UNREACHABLE
+    return any(os.strerror(code) in str(error) for code in _UNREACHABLE)  # ArrayRecord and TensorStore give only text.
 
 
 def reply_may_pass(http_status: int) -> bool:
@@ -60,10 +67,48 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def unlogged(*names: str) -> Iterator[None]:
-    """For libraries that log what they also raise."""
+def calling_user_code() -> Iterator[None]:
+    """Marks the errors of the user's own code, so that they reach the user unchanged."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(_FROM_USER_CODE)
+        raise
+
+
+def is_from_user_code(error: BaseException) -> bool:
+    return _FROM_USER_CODE in getattr(error, "__notes__", ())
+
+
+def shared(change: Change) -> Change:
+    """Lets overlapping calls share a temporary change to the process. The first makes it, and the last undoes it."""
+    lock, users = threading.Lock(), collections.Counter[Hashable]()
+    undo = collections.defaultdict[Hashable, contextlib.ExitStack](contextlib.ExitStack)
+
+    @functools.wraps(change)
+    @contextlib.contextmanager
+    def use(*args: Hashable) -> Iterator[None]:
+        with lock:
+            if not users[args]:
+                undo[args].enter_context(change(*args))
+            users[args] += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users[args] -= 1
+                if not users[args]:
+                    undo[args].close()
+
+    return use
+
+
+@shared
+@contextlib.contextmanager
+def unlogged(name: str) -> Iterator[None]:
+    """Silences a library that logs the errors that it also raises."""
+    logger = logging.getLogger(name)
     with contextlib.ExitStack() as undo:
-        for logger in map(logging.getLogger, names):
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         yield

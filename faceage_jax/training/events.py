@@ -1,7 +1,7 @@
 """TensorBoard events, written in the caller's thread.
 
-tensorboardX's usual writer hands them to a thread of its own. If that dies on a full disk, its queue fills
-and the run hangs. An object in a bucket cannot grow, so there the file is written locally, and uploaded now and then.
+The usual writer of tensorboardX has its own thread. If that thread dies on a full disk, the run hangs.
+An object in a bucket cannot be appended to, so the file is written locally and uploaded at intervals.
 """
 
 import contextlib
@@ -47,13 +47,13 @@ class Events:
                 self._writer.write_event(event_pb2.Event(wall_time=time.time(), step=step, **content))
                 self._writer.flush()
             except OSError as error:
-                log.warning("TensorBoard events can no longer be written (%s). Training goes on.", error)
+                log.warning("TensorBoard events can no longer be written (%s). Training continues.", error)
                 self.close()
 
 
 @contextlib.contextmanager
 def _mirrored(workdir: epath.Path) -> Iterator[epath.Path]:
-    """A local folder, whose files go to the bucket at intervals and at the end. No step waits for that."""
+    """Yields a local folder. A background thread uploads its files at intervals and at the end."""
     done = threading.Event()
 
     def upload_until_done(local: epath.Path) -> None:
@@ -63,7 +63,7 @@ def _mirrored(workdir: epath.Path) -> Iterator[epath.Path]:
             try:
                 buckets.copy_folder(local, workdir)
             except OSError as error:
-                log.warning("TensorBoard events could not be uploaded (%s). The run goes on.", error)
+                log.warning("TensorBoard events could not be uploaded (%s). Training continues.", error)
 
     with buckets.staging() as local:
         uploader = threading.Thread(target=upload_until_done, args=[local], daemon=True)

@@ -1,4 +1,4 @@
-"""What people see of a run while it goes: progress lines, TensorBoard events and a profiler trace."""
+"""Progress reports during training: log lines, TensorBoard events and a profiler trace."""
 
 import contextlib
 import datetime
@@ -11,19 +11,20 @@ import jax
 from etils import epath
 
 from faceage_jax.distributed import hosts
+from faceage_jax.errors import calling_user_code
 from faceage_jax.training.events import Events
 
 Item = TypeVar("Item")
-Callback = Callable[[int, dict[str, float]], object]  # Gets a step and its scalars.
+Callback = Callable[[int, dict[str, float]], object]  # Receives a step and its scalars.
 
 _SECONDS_BETWEEN_LINES = 30
-_STEPS_BEFORE_PROFILE = 3  # Past compilation.
+_STEPS_BEFORE_PROFILE = 3  # The first steps include compilation.
 
 log = logging.getLogger(__name__)
 
 
 def labelled(callback: Callback | None, **labels: int) -> Callback | None:
-    """A callback whose scalars also say which fold or seed they are of."""
+    """Wraps a callback so that its scalars also include the fold or the seed."""
     return callback and (lambda step, scalars: callback(step, scalars | labels))
 
 
@@ -69,9 +70,9 @@ class Monitor:
             yield step, batch
 
     def step_done(self, step: int, logs: dict[str, float]) -> None:
-        """`step` steps of the run have now ended on the devices."""
+        """Records that the devices have finished `step` steps."""
         self._step, now = step, time.monotonic()
-        if step == self._steps.start + 1:  # It compiled, so speeds are counted from here.
+        if step == self._steps.start + 1:  # The first step includes compilation, so timing starts after it.
             self._first_step_seconds, self._clock_started = now - self._created, now
             self._seconds = dict.fromkeys(self._seconds, 0.0)
         if step % self._log_steps == 0:
@@ -81,13 +82,13 @@ class Monitor:
 
     def epoch_done(self, record: dict[str, float], epochs: int, error_name: str) -> None:
         self._write(self._step, {f"epoch/{name}": record[name] for name in record.keys() - {"epoch", "step"}})
-        if time.monotonic() - self._last_line < 1 and record["epoch"] < epochs:  # Epochs on frozen features fly by.
+        if time.monotonic() - self._last_line < 1 and record["epoch"] < epochs:  # Epochs on frozen features are short.
             return
         error = f", validation {error_name} {record['validation_error']:.3f}" if "validation_error" in record else ""
         self._line(f"epoch {record['epoch']}/{epochs}, loss {record['loss']:.4f}{error}")
 
     def speed(self) -> dict[str, float]:
-        """Of this process's part of the run. Images per second leaves out the activities that are listed."""
+        """Returns timings since this process resumed. Images per second excludes refits, validation and saves."""
         steps, elapsed = self._step - self._steps.start - 1, time.monotonic() - self._clock_started
         training = elapsed - sum(self._seconds.values()) + self._seconds["input"]
         return {
@@ -109,4 +110,5 @@ class Monitor:
         if self._events:
             self._events.scalars(step, values)
             if self._callback:
-                self._callback(step, values)
+                with calling_user_code():
+                    self._callback(step, values)
