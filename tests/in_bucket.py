@@ -21,7 +21,7 @@ import pytest
 from stand_in_bucket import Bucket
 from support import save_face, write_photo_table
 
-from faceage_jax import buckets, cli
+from faceage_jax import buckets, cli, files
 from faceage_jax.data import dataset, demo, shards
 from faceage_jax.errors import UserError
 from faceage_jax.library_call import library_call
@@ -29,7 +29,7 @@ from faceage_jax.training import events
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 
 DATA = "--data_dir=gs://bucket/data"
-CONFIG = "ca_xtree:dataset=photos,size=nano,res=28,epochs=3"  # Two steps an epoch.
+CONFIG = "siglip:dataset=photos,size=nano,res=32,init=random,epochs=3,batch=24"  # Two steps an epoch.
 FACES = r"read data/photos/.*array_record"
 
 
@@ -41,8 +41,7 @@ def server():
 
 @pytest.fixture(autouse=True)
 def bucket(server, monkeypatch, tmp_path):
-    """With no faults and an empty cache. Tries follow each other at once, in this process."""
-    monkeypatch.setattr(buckets, "_PAUSES", (0, 0))
+    """The server, with no faults and an empty cache. In this process, gcsfs retries without a pause."""
     monkeypatch.setattr(gcsfs.retry, "asyncio", types.SimpleNamespace(sleep=lambda _: asyncio.sleep(0)))
     monkeypatch.setenv("FACEAGE_BUCKET_CACHE", str(tmp_path / "cache"))
     for record in (server.faults, server.log, server.refused):
@@ -78,7 +77,7 @@ def requests(bucket, pattern):
 
 def hiccups(bucket, *patterns):
     for pattern in patterns:
-        for status in (403, 429, 503):
+        for status in (429, 503):
             bucket.fail(pattern, status)
 
 
@@ -89,8 +88,8 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
     assert requests(bucket, "write")[-1] == "write data/photos/dataset.json"
 
     # Killed while the checkpoint of step 4 is on its way.
-    train = "train", f"--config={CONFIG}", DATA, "--config.runtime.checkpoint_steps=2"
-    bucket.fail(FACES, 403)
+    train = "train", f"--config={CONFIG}", DATA, "--config.runtime.checkpoint_steps=2", "--config.cross_fit=0"
+    bucket.fail(FACES, 503)
     stuck = bucket.fail("write run/checkpoints/4/state/manifest", None)
     with subprocess.Popen([sys.executable, "-m", "faceage_jax", *train, "--workdir=gs://bucket/run"]) as process:
         while not stuck.hit.wait(0.1) and process.poll() is None:
@@ -102,7 +101,9 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
 
     hiccups(bucket, "read run/checkpoints/2/", "list run/checkpoints", "write run/checkpoints/6/", "write run/model")
     status, _, err = faceage(*train, "--workdir=gs://bucket/run")
-    assert (status, "Removing the unfinished checkpoint of step 4" in err, "damaged" in err) == (0, True, False), err
+    assert status == 0, err
+    assert "Removing the unfinished checkpoint of step 4" in err
+    assert "damaged" not in err
     assert json.loads(bucket.objects["run/metrics.json"])["resumed_from_step"] == 2
     assert {name.split("/")[2] for name in bucket.names("run/checkpoints/")} == {"4", "6"}
     assert b"epoch/validation_error" in bucket.objects[bucket.names("run/events.out.tfevents.")[-1]]
@@ -111,7 +112,9 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
     hiccups(bucket, "read folds/fold_00/metrics.json", "write folds/report.html")
     bucket.fail("write folds/fold_01/events", 403, math.inf)
     status, out, err = faceage("evaluate", *train[1:], "--folds=0,1", "--workdir=gs://bucket/folds")
-    assert (status, "2 of 3 folds" in out, "events could not be uploaded" in err) == (0, True, True), err
+    assert status == 0, err
+    assert "2 of 3 folds" in out
+    assert "events could not be uploaded" in err
     # Fold 0 is the same run, left alone.
     for name in ("model/model.safetensors", "predictions.csv"):
         assert bucket.objects[f"run/{name}"] == bucket.objects[f"folds/fold_00/{name}"]
@@ -120,26 +123,29 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
     hiccups(bucket, "read run/model/model.safetensors")
     photo = save_face(tmp_path / "photo.jpg")
     status, out, err = faceage("predict", "--model=gs://bucket/run", "--format=csv", photo)
-    assert (status, len(out.splitlines())) == (0, 2), err
+    assert status == 0, err
+    assert len(out.splitlines()) == 2
     assert not [fault for fault in bucket.faults if 0 < fault.times < math.inf]
-    assert min(bucket.refused[status] for status in (403, 429, 503)) >= 9
+    assert min(bucket.refused[status] for status in (429, 503)) >= 9
 
 
 @pytest.mark.parametrize(("reply", "expected"), [(403, 2), (401, 2), (429, 69), (503, 69), (None, 69)])
 def test_a_lasting_failure_is_one_message_and_publishes_nothing(bucket, faceage, tmp_path, reply, expected):
     bucket.fail("write .*array_record", reply, math.inf).release.set()
     status, _, err = faceage(*prepare(write_photo_table(tmp_path, people=1), "failed"))
-    assert (status, err.splitlines()[-1].startswith("faceage: gs://bucket/data/failed/")) == (expected, True), err
+    assert status == expected, err
+    assert err.splitlines()[-1].startswith("faceage: gs://bucket/data/failed/")
     assert "Traceback" not in err and not bucket.names("data/failed")
 
 
 @pytest.mark.parametrize(
     ("root", "message"),
-    [("gs://typo/data", "its bucket, does not exist"), ("ftp://a/b", "cannot name"), ("gs://bucket/a*", "cannot name")],
+    [("gs://typo/data", "its bucket, does not exist"), ("ftp://a/b", "cannot name"), ("gs://", "cannot name")],
 )
 def test_a_wrong_address_is_a_mistake(faceage, tmp_path, root, message):
     status, _, err = faceage(*prepare(write_photo_table(tmp_path, people=1)), f"--data_dir={root}")
-    assert (status, message in err) == (2, True), err
+    assert status == 2, err
+    assert message in err
 
 
 def test_the_demo_is_drawn_into_a_bucket(monkeypatch):
@@ -207,9 +213,27 @@ def test_a_checkpoint_out_of_reach_is_not_damaged(bucket, reply, expected):
 
     bucket.fail(f"write reach{reply}/3/", reply, math.inf)
     checkpoints.save(3, Checkpoint({"weights:a": np.ones(3)}, {}))
-    with pytest.raises(UserError, match="The one of step 2 is kept") as raised:
+    with pytest.raises(UserError, match="The checkpoint of step 2 is kept") as raised:
         checkpoints.wait()
     assert raised.value.exit_status == expected
+
+
+@pytest.mark.parametrize("name", ["odd[1]", "odd?", "odd*", "odd #1%20"])
+def test_an_address_is_never_a_pattern(bucket, name):
+    saved("odd1", 1)
+    neighbour = bucket.names("odd1/")
+    assert saved(name, 1, 2, 3).restore_newest().progress == {"step": 3}
+    folder = buckets.path(f"gs://bucket/{name}")
+    assert [path.name for path in files.children(folder)] == ["2", "3"]
+    folder.rmtree()
+    assert bucket.names("odd") == neighbour
+    buckets.path("gs://bucket/odd1").rmtree()
+
+
+def test_a_programming_error_in_the_client_is_not_a_storage_failure(monkeypatch):
+    monkeypatch.setattr(gcsfs.GCSFileSystem, "_call", None)
+    with pytest.raises(TypeError), library_call():
+        buckets.path("gs://bucket/file").read_bytes()
 
 
 def test_wrong_content_is_damage_and_a_missing_commit_file_is_not(bucket):

@@ -1,14 +1,14 @@
-"""Checkpoints through Orbax: atomic, written beside the steps, and independent of the number of hosts and devices.
+"""Checkpoints with a checksum, and a fallback to the older one if the newest is damaged.
 
-Every device holds the whole state, so the lead host saves plain arrays and every host reads them all. Orbax only ever
-sees a disk. A bucket's files are copied, which keeps a failure to reach them apart from a fault in their content.
+Every device holds the whole state, so the lead host saves plain arrays, and any number of hosts can restore them.
+Orbax only ever sees a local disk. Files are copied to and from a bucket, so that a failed request is not taken for
+a damaged checkpoint.
 """
 
 import contextlib
 import copy
 import json
 import logging
-import re
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -24,11 +24,10 @@ from faceage_jax.errors import Diverged, Unavailable, UserError
 from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 2
-KEEP = 2  # The older one stands in if the newest is damaged.
+KEEP = 2
 _ITEM = "state"
-# Orbax's marks. On a disk a checkpoint is renamed once it is whole, and in a bucket it gets this file last.
-_UNFINISHED, _COMMIT = ".orbax-checkpoint-tmp", "commit_success.txt"
-_FILE_BYTES = 128 << 20  # Several such files travel at once.
+_UPLOADED = "commit_success.txt"  # A bucket cannot rename a folder, so this file is uploaded last.
+_FILE_BYTES = 128 << 20  # Several files of this size are transferred at once.
 
 log = logging.getLogger(__name__)
 
@@ -39,189 +38,186 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
+    """The checkpoints of one run. Every host calls each method."""
+
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
         self._newest: int | None = None
         self._saving: int | None = None
-        self._writer = ThreadPoolExecutor(1)
-        self._written: Future[bool] | None = None  # The lead host's alone.
-        self._copies: dict[str, np.ndarray] = {}
-        self._made_room: Future[None] | None = None
-        host = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(
-            primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
-        )
-        handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-        self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
+        # Orbax's asynchronous mode would hold up training during the checksum, the finiteness check and its own copy.
+        self._background = ThreadPoolExecutor(1)
+        self._task: Future[Any] = self._background.submit(bool)
+        self._buffers: dict[str, np.ndarray] = {}
 
     def make_room(self, arrays: dict[str, Any]) -> None:
-        """Has the memory for copies of these made ready meanwhile, which would hold up the first save."""
+        """Prepares host memory for these arrays in the background, because new memory is slow to fill."""
         if hosts.is_lead():
-            self._copies = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
-            for blank in self._copies.values():
-                self._made_room = self._writer.submit(blank.fill, 0)  # One thread, so the last is done last.
+            self._buffers = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
+            self._task = self._background.submit(lambda: [buffer.fill(0) for buffer in self._buffers.values()])
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
-        """Every host calls it. It only copies the arrays, and the next `save` or `wait` tells how the write went."""
+        """Copies the arrays and starts to write them. The next `save` or `wait` reports a failure."""
+
+        def to_host(name: str) -> np.ndarray:
+            if name not in self._buffers:
+                return np.array(checkpoint.arrays[name])
+            np.copyto(self._buffers[name], checkpoint.arrays[name])
+            return self._buffers[name]
+
         self.wait()
         if hosts.is_lead():
-            self._written = self._writer.submit(self._write_if_finite, step, self._copied(checkpoint))
+            self._task.result()
+            arrays = dict(zip(checkpoint.arrays, parallel.map_in_threads(to_host, checkpoint.arrays), strict=True))
+            copied = Checkpoint(arrays, copy.deepcopy(checkpoint.progress))
+            self._task = self._background.submit(self._write_if_finite, step, copied)
         self._saving = step
 
     def wait(self) -> None:
-        """Every host calls it."""
         step, self._saving = self._saving, None
         if step is not None:
-            if not hosts.on_lead(lambda: self._written and self._written.result()):
+            if not hosts.on_lead(self._task.result):
                 raise self.diverged("A weight", step)
             self._newest = step
 
     def diverged(self, what: str, step: int) -> Diverged:
-        """Every host calls it."""
         self.wait()
-        kept = f"The checkpoint of step {self._newest} is kept" if self._newest else "None was saved yet"
         return Diverged(
-            f"{what} is not finite at step {step}, so training stopped without another "
-            f"checkpoint. {kept}. Try a lower --config.optimizer.learning_rate, in a new workdir."
+            f"{what} is not finite at step {step}, so training has stopped. {self._what_is_kept()} "
+            "Try a lower --config.optimizer.learning_rate, in a new workdir."
         )
 
     def close(self) -> None:
-        """Lets a write in flight end, whatever else has gone wrong. Involves no other host."""
-        self._writer.shutdown()
-        if self._saving is not None and self._written and (error := self._written.exception()):
+        """Lets a running write finish. It involves no other host, so it is safe after a failure."""
+        self._background.shutdown()
+        if self._saving is not None and (error := self._task.exception()):
             log.error("%s", error)
 
     def restore_newest(self) -> Checkpoint | None:
-        step, checkpoint = hosts.together(lambda: self._newest_sound() if hosts.is_lead() else (None, None))
+        step, checkpoint = hosts.together(lambda: self._newest_intact() if hosts.is_lead() else (None, None))
         self._newest = step = hosts.gather(step)[0]
-        return None if step is None else hosts.together(lambda: checkpoint or self._read(step))
+        return None if step is None else hosts.together(lambda: checkpoint or _read(self._folder / str(step)))
 
-    def _copied(self, checkpoint: Checkpoint) -> Checkpoint:
-        """On the host, where the next step cannot donate it. A copy on the device might leave that step no memory."""
-        for array in checkpoint.arrays.values():
-            if isinstance(array, jax.Array):
-                array.copy_to_host_async()
-        if self._made_room:
-            self._made_room.result()
-
-        def copied(name: str) -> np.ndarray:
-            array, last = np.asarray(checkpoint.arrays[name]), self._copies.get(name)
-            if last is None or (last.shape, last.dtype) != (array.shape, array.dtype):
-                return array.copy()
-            np.copyto(last, array)  # New memory takes several times as long to fill.
-            return last
-
-        self._copies = dict(zip(checkpoint.arrays, parallel.map_in_threads(copied, checkpoint.arrays), strict=True))
-        return Checkpoint(self._copies, copy.deepcopy(checkpoint.progress))
+    def _what_is_kept(self) -> str:
+        return f"The checkpoint of step {self._newest} is kept." if self._newest else "There is no earlier checkpoint."
 
     def _write_if_finite(self, step: int, checkpoint: Checkpoint) -> bool:
-        # Scalars and the validation's records may hold infinity: it stands for no result yet.
+        # Scalars and the validation records use infinity for "no result yet".
         weights = (array for name, array in checkpoint.arrays.items() if ":" in name and array.ndim)
         if not all(np.isfinite(array).all() for array in weights):
             return False
         try:
-            self._write(step, checkpoint)
-        except Exception as error:  # TensorStore has no error type of its own.
-            raise self._unsaved(step, error) from error
-        try:
-            for old in self._steps()[:-KEEP]:
-                self._remove(old)
-        except OSError as error:
-            log.warning("An old checkpoint stays until the next save (%s).", error)
+            (_upload if files.is_bucket(self._folder) else _write)(self._folder, step, checkpoint)
+        except (OSError, ValueError) as error:  # TensorStore raises ValueError for every failure.
+            failure = (
+                f"Saving step {step} to {self._folder} failed ({errors.first_line(error)}). {self._what_is_kept()}"
+            )
+            if errors.may_pass(error):
+                raise Unavailable(f"{failure} This may be temporary, so run the same command again.") from error
+            raise UserError(f"{failure} Check the free space and permissions, then run the same command.") from error
         return True
 
-    def _write(self, step: int, checkpoint: Checkpoint) -> None:
-        record = {"format_version": FORMAT_VERSION, "progress": checkpoint.progress, "crc32": _crc(checkpoint)}
-        tree = {"arrays": checkpoint.arrays, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
-        final = self._folder / str(step)
-        target = final if files.is_bucket(final) else final.with_suffix(_UNFINISHED)
-        with files.filling(target) as local:
-            self._orbax.save(local / _ITEM, args=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_BYTES))
-        (target / _COMMIT).write_bytes(b"")
-        if target != final:
-            target.rename(final)
-
-    def _unsaved(self, step: int, error: Exception) -> UserError:
-        if not files.is_bucket(self._folder):  # It may be what fills the disk.
-            with contextlib.suppress(OSError):
-                (self._folder / f"{step}{_UNFINISHED}").rmtree()
-        kept = f"The one of step {self._newest} is kept" if self._newest else "There is no older one"
-        failure = f"The checkpoint of step {step} could not be written to {self._folder} ({_cause(error)}). {kept}."
-        if errors.may_pass(error):
-            return Unavailable(f"{failure} That may pass: run the same command again.")
-        return UserError(f"{failure} Free some space or mend the cause, then run the same command.")
-
-    def _remove(self, step: int) -> None:
-        (self._folder / str(step) / _COMMIT).unlink(missing_ok=True)
-        (self._folder / str(step)).rmtree()
-
-    def _newest_sound(self) -> tuple[int | None, Checkpoint | None]:
-        for name in self._names():
-            if re.match(f"[0-9]+{_UNFINISHED}", name):
-                (self._folder / name).rmtree()
+    def _newest_intact(self) -> tuple[int | None, Checkpoint | None]:
         damaged = []
-        for step in reversed(self._steps()):
+        for path in reversed(saved_in(self._folder)):
             try:
-                checkpoint = self._read(step)
+                checkpoint = _read(path)
             except _Damaged as error:
-                if files.is_bucket(self._folder) and not (self._folder / str(step) / _COMMIT).exists():
-                    log.info("Removing the unfinished checkpoint of step %d.", step)
-                    self._remove(step)
+                if files.is_bucket(path) and not (path / _UPLOADED).exists():
+                    log.info("Removing the unfinished checkpoint of step %s.", path.name)
+                    path.rmtree()
                 else:
                     log.warning("%s", error)
-                    damaged.append(step)
+                    damaged.append(path)
                 continue
             for bad in damaged:
-                aside = self._folder / f"damaged-{bad}"
+                aside = bad.with_name(f"damaged-{bad.name}")
                 aside.rmtree(missing_ok=True)
-                (self._folder / str(bad)).rename(aside)
-                log.warning("Moved it to %s, and going on from step %d.", aside, step)
-            return step, checkpoint
+                log.warning("It was moved to %s. Training resumes from step %s.", bad.rename(aside), path.name)
+            return int(path.name), checkpoint
         if damaged:
-            raise UserError(f"No checkpoint in {self._folder} is sound. Move that folder away to start again.")
+            raise UserError(f"Every checkpoint in {self._folder} is damaged. Move that folder away to start again.")
         return None, None
 
-    def _read(self, step: int) -> Checkpoint:
-        """Only wrong content is damage. Files that cannot be read raise OSError, and are left where they are."""
-        path = self._folder / str(step)
-        if files.is_bucket(path):
-            with buckets.staging() as local:
-                buckets.copy_folder(path, local)
-                return self._parse(local, path)
-        with contextlib.suppress(_Damaged, OSError):
-            return self._parse(path, path)
-        for name in buckets.files_in(path):  # Orbax's errors do not tell the two apart.
-            (path / name).read_bytes()
-        return self._parse(path, path)
 
-    def _parse(self, local: epath.Path, path: epath.Path) -> Checkpoint:
-        try:
-            stored = self._orbax.restore(migrations.checkpoint_tree(local, _ITEM), args=ocp.args.PyTreeRestore())
-            record = json.loads(stored["record"].tobytes())
-            checkpoint = Checkpoint(stored["arrays"], record["progress"])
-        except MemoryError:
-            raise
-        except Exception as error:
-            if errors.may_pass(error):
-                raise ConnectionError(f"The checkpoint {path} could not be read ({_cause(error)})") from error
-            raise _Damaged(f"The checkpoint {path} is damaged ({_cause(error)}).") from error
-        files.check_format(record, FORMAT_VERSION, path)
-        if _crc(checkpoint) != record.get("crc32"):
-            raise _Damaged(f"The checkpoint {path} is damaged (its checksum is wrong).")
-        return checkpoint
-
-    def _steps(self) -> list[int]:
-        return sorted(int(name) for name in self._names() if re.fullmatch("[1-9][0-9]*|0", name))
-
-    def _names(self) -> list[str]:
-        try:
-            return [path.name for path in self._folder.iterdir()]
-        except FileNotFoundError:
-            return []
+def saved_in(folder: epath.Path) -> list[epath.Path]:
+    """Lists the checkpoints in a folder, oldest first."""
+    return sorted((path for path in files.children(folder) if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
 class _Damaged(UserError):
     pass
+
+
+class _Handler(ocp.PyTreeCheckpointHandler):
+    """Orbax's handler, for this host alone. It syncs a checkpoint's files before the manager renames their folder."""
+
+    def __init__(self) -> None:
+        host = jax.process_index()
+        self.hosts = ocp.options.MultiprocessingOptions(
+            primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
+        )
+        super().__init__(use_compression=False, multiprocessing_options=self.hosts)
+
+    def finalize(self, directory: epath.Path) -> None:
+        super().finalize(directory)
+        files.sync(directory, recursive=True)
+
+
+def _write(folder: epath.Path, step: int, checkpoint: Checkpoint) -> None:
+    record = {"format_version": FORMAT_VERSION, "progress": checkpoint.progress, "crc32": _crc(checkpoint)}
+    tree = {"arrays": checkpoint.arrays, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
+    handler, registry = _Handler(), ocp.handlers.DefaultCheckpointHandlerRegistry()
+    registry.add(_ITEM, ocp.args.PyTreeSave, handler)
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=KEEP,
+        cleanup_tmp_directories=True,
+        enable_async_checkpointing=False,
+        create=False,
+        multiprocessing_options=handler.hosts,
+    )
+    args = ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_BYTES)})
+    files.make_folder(folder)
+    with files.plain_alias(folder) as alias:
+        with ocp.CheckpointManager(alias, options=options, handler_registry=registry) as manager:
+            manager.save(step, args=args, force=True)
+        files.sync(alias / str(step), recursive=True)
+    files.sync(folder)
+
+
+def _upload(folder: epath.Path, step: int, checkpoint: Checkpoint) -> None:
+    with buckets.staging() as local:
+        _write(local, step, checkpoint)
+        (local / str(step) / _UPLOADED).unlink(missing_ok=True)
+        buckets.copy_folder(local, folder)
+    (folder / str(step) / _UPLOADED).write_bytes(b"")
+    for old in saved_in(folder)[:-KEEP]:
+        (old / _UPLOADED).unlink(missing_ok=True)
+        old.rmtree()
+
+
+def _read(path: epath.Path) -> Checkpoint:
+    """Restores one checkpoint. Wrong content raises `_Damaged`, and a file that cannot be read raises OSError."""
+    with contextlib.ExitStack() as temporary:
+        local = temporary.enter_context(buckets.staging()) if files.is_bucket(path) else path
+        if local is not path:
+            buckets.copy_folder(path, local)
+        alias, handler = temporary.enter_context(files.plain_alias(local)), _Handler()
+        try:
+            stored = handler.restore(migrations.checkpoint_tree(alias, _ITEM), args=ocp.args.PyTreeRestore())
+            record = json.loads(stored["record"].tobytes())
+            checkpoint = Checkpoint(stored["arrays"], record["progress"])
+        except (OSError, ValueError, KeyError) as error:
+            if errors.may_pass(error):
+                raise ConnectionError(
+                    f"The checkpoint {path} could not be read ({errors.first_line(error)})"
+                ) from error
+            for name in buckets.files_in(local):  # Orbax's error does not say whether a file was unreadable.
+                (local / name).read_bytes()
+            raise _Damaged(f"The checkpoint {path} is damaged ({errors.first_line(error)}).") from error
+    files.check_format(record, FORMAT_VERSION, path)
+    if _crc(checkpoint) != record.get("crc32"):
+        raise _Damaged(f"The checkpoint {path} is damaged (its checksum is wrong).")
+    return checkpoint
 
 
 def _crc(checkpoint: Checkpoint) -> int:
@@ -229,9 +225,3 @@ def _crc(checkpoint: Checkpoint) -> int:
     for name in sorted(checkpoint.arrays):
         crc = zlib.crc32(np.ascontiguousarray(checkpoint.arrays[name]).data, crc)
     return crc
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__ and not isinstance(error, OSError):
-        error = error.__cause__
-    return errors.first_line(error)
