@@ -1,4 +1,4 @@
-"""The `faceage` command. It imports a command's code only to run it, and turns how that ends into a status."""
+"""The `faceage` command. It imports only the chosen subcommand, runs it, and sets the exit status."""
 
 import importlib
 import io
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from faceage_jax import allocator, user_code
 from faceage_jax.commands import ctrl_c, flags
-from faceage_jax.errors import Unavailable, UserError
+from faceage_jax.errors import Unavailable, UserError, unlogged
 from faceage_jax.library_call import library_call
 
 _EXIT_PATIENCE_SECONDS = 20
@@ -26,29 +26,27 @@ def run(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
     try:
-        with library_call():
+        with library_call(), unlogged("asyncio"):  # Orbax's tasks would log a failed save again.
             if getattr(args, "parts", None):
                 user_code.run_file(args.parts)
-            command = importlib.import_module(f"faceage_jax.commands.{args.command}")
-            with ctrl_c.tidily():
-                return command.run(args)
+            return importlib.import_module(f"faceage_jax.commands.{args.command}").run(args)
     except UserError as error:
         if not ctrl_c.pressed.is_set():
             print(f"faceage: {error}", file=sys.stderr)
         return error.exit_status
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        return ctrl_c.STATUS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     allocator.keep_freed_memory()
-    sys.unraisablehook = _unless_expected
-    ctrl_c.listen()
+    sys.unraisablehook = _on_unraisable
     try:
+        ctrl_c.listen()
         status = run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        ctrl_c.leave()
     except Exception:
         if not ctrl_c.pressed.is_set():  # A library may turn the interrupt into an error of its own.
             traceback.print_exc()
@@ -67,8 +65,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.exit(status)
 
 
-def _unless_expected(unraisable: "sys.UnraisableHookArgs") -> None:
-    """When Orbax gives up on a checkpoint, each transfer still in flight would print a traceback."""
+def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    if unraisable.exc_type is KeyboardInterrupt:  # Python would drop it and go on.
+        ctrl_c.leave()
+    # After a failed save, each of Orbax's unfinished transfers would print a traceback.
     if str(unraisable.exc_value) != "Event loop is closed" and not ctrl_c.pressed.is_set():
         sys.__unraisablehook__(unraisable)
 

@@ -27,8 +27,6 @@ from faceage_jax.commands import cache
 from faceage_jax.errors import UserError
 from faceage_jax.library_call import library_call
 
-LONG = bool(os.environ.get("FACEAGE_LONG_TESTS"))
-
 # A command that meets Ctrl-C at a bad moment, and has something to tidy up that takes a while.
 INTERRUPTED = """
 import ctypes, gc, signal, sys, time
@@ -46,11 +44,9 @@ def in_a_garbage_collection_hook():
     gc.callbacks.append(press)
     gc.collect()
 
-def caught_and_dropped():
-    try:
-        press()
-    except BaseException:
-        pass
+def during_an_import():
+    sys.meta_path.insert(0, type("Finder", (), {"find_spec": press})())
+    import some_extension
 
 def turned_into_another_error():
     try:
@@ -76,6 +72,11 @@ cli.main(["cache"])
 """
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def start(*arguments, **options):
     """With SIGINT as a terminal leaves it, even where the tests themselves run in the background."""
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
@@ -84,11 +85,48 @@ def start(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    "moment", ["plainly", "in_a_garbage_collection_hook", "caught_and_dropped", "turned_into_another_error"]
+    ("moment", "out"),
+    [
+        ("plainly", "tidied\n"),
+        ("turned_into_another_error", "tidied\n"),
+        ("in_a_garbage_collection_hook", ""),
+        ("during_an_import", ""),
+    ],
 )
-def test_ctrl_c_tidies_up_and_ends_with_130(moment):
+def test_ctrl_c_always_ends_with_130(moment, out):
     process = start("-c", INTERRUPTED, moment)
-    assert (*process.communicate(timeout=50), process.returncode) == ("tidied\n", "faceage: interrupted.\n", 130)
+    assert process.communicate(timeout=50) == (out, "faceage: interrupted.\n")
+    assert process.returncode == 130
+
+
+# Presses Ctrl-C at step 3, on the last host only.
+TRAINING = """
+import signal, sys
+from faceage_jax import cli
+from faceage_jax.training.monitor import Monitor
+
+step_done = Monitor.step_done
+
+def press(self, step, logs):
+    if step == 3 and "--process_id=0" not in sys.argv:
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # As a launcher repeats it.
+    step_done(self, step, logs)
+
+Monitor.step_done = press
+cli.main(sys.argv[1:])
+"""
+
+
+def test_ctrl_c_on_one_host_saves_a_checkpoint_and_ends_all_with_130(tmp_path):
+    cluster = f"--coordinator={free_address()}", "--num_processes=2"
+    command = "-c", TRAINING, "train", "--config=siglip:res=32,epochs=2", f"--workdir={tmp_path}", *cluster
+    processes = [start(*command, f"--process_id={index}") for index in range(2)]
+    log = "".join(process.communicate(timeout=300)[1] for process in processes)
+    assert [process.returncode for process in processes] == [130, 130], log
+    assert "Step 4 is saved" in log
+    assert "Traceback" not in log
+    assert os.listdir(tmp_path / "checkpoints") == ["4"]
 
 
 def test_a_second_ctrl_c_ends_a_process_that_is_stuck_outside_python():
@@ -111,7 +149,7 @@ def test_ctrl_c_in_prepare_leaves_no_shards(tmp_path):
     assert (process.returncode, snapshot(tmp_path / "data")) == (130, {})
 
 
-@pytest.mark.skipif(not LONG, reason="FACEAGE_LONG_TESTS is not set")
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(10))
 def test_ctrl_c_at_any_moment_of_a_cold_start(tmp_path, seed):
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
@@ -119,7 +157,9 @@ def test_ctrl_c_at_any_moment_of_a_cold_start(tmp_path, seed):
     time.sleep(random.Random(seed).uniform(1, 20))
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=120)
-    assert (process.returncode, err.splitlines()[-1], "Traceback" in err) == (130, "faceage: interrupted.", False), err
+    assert process.returncode == 130, err
+    assert err.splitlines()[-1] == "faceage: interrupted."
+    assert "Traceback" not in err
 
 
 # Two hosts, of which the second meets a failure.
@@ -151,12 +191,12 @@ cli.main(["cache"])
     [("dies", [69, 9], "Another host has stopped"), ("loses its disk", [69, 69], "On host 1")],
 )
 def test_a_failure_that_may_pass_is_69_on_the_other_host_too(failure, statuses, message):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    coordinator = free_address()
     processes = [start("-c", HOSTS, coordinator, index, failure) for index in range(2)]
     log, _ = (process.communicate(timeout=300)[1] for process in processes)
     assert [process.returncode for process in processes] == statuses, log
-    assert log.splitlines()[-1].startswith(f"faceage: {message}") and "Traceback" not in log
+    assert log.splitlines()[-1].startswith(f"faceage: {message}")
+    assert "Traceback" not in log
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -203,8 +243,16 @@ def test_a_download_that_keeps_failing_is_one_message(faceage, hub_faults, monke
     hub_faults += [fault] * 99
     status, _, err = faceage("predict", "--model=maker/ages", "photo.jpg")
     (message,) = [line for line in err.splitlines() if line and "B/s" not in line]  # Progress bars aside.
-    assert (status, message.startswith("faceage: Could not get model.json")) == (expected, True)
+    assert status == expected, err
+    assert message.startswith("faceage: Could not get model.json")
     assert len(hub_faults) < 99
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError, KeyError, AttributeError, RuntimeError, ModuleNotFoundError])
+def test_a_programming_error_is_not_reported_as_bad_input(faceage, monkeypatch, kind):
+    monkeypatch.setattr(cache, "run", mock.Mock(side_effect=kind("a bug")))
+    with pytest.raises(kind):
+        faceage("cache")
 
 
 def test_a_download_outlasts_a_hiccup(hub_faults):
@@ -221,7 +269,8 @@ def test_a_disk_out_of_reach_may_pass_and_a_full_one_will_not(faceage, monkeypat
 
     monkeypatch.setattr(cache, "run", fail)
     status, _, err = faceage("cache")
-    assert (status, len(err.splitlines())) == (expected, 1)
+    assert status == expected, err
+    assert len(err.splitlines()) == 1
 
 
 def test_prediction_needs_none_of_what_windows_lacks(tmp_path):

@@ -34,16 +34,16 @@ class Progress:
 
     step: int = 0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)  # A record for each epoch.
-    sums: dict[str, float] = dataclasses.field(default_factory=dict)  # Of this epoch's logs so far.
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)  # The sums of this epoch's logs.
 
     @property
     def best(self) -> dict[str, float]:
-        """Without validation, the last epoch."""
+        """The epoch with the lowest validation error, or the last one if there is no validation."""
         return min(self.history, key=lambda record: record.get("validation_error", -record["epoch"]))
 
 
 class Fitted(NamedTuple):
-    weights: Weights  # Of the epoch with the lowest validation error, on the host.
+    weights: Weights  # The best epoch's, on the host.
     picked: CrossPicked
     progress: Progress
     resumed_from_step: int
@@ -59,7 +59,7 @@ def fit(job: Job, workdir: epath.Path, callback: Callback | None) -> Fitted:
 
 
 def steps_ahead() -> int:
-    """Reading results a step late keeps accelerators busy. A CPU would only hold two steps' scratch memory."""
+    """Returns how many steps late the results are read. That keeps an accelerator busy, but costs a CPU memory."""
     return int(jax.default_backend() != "cpu")
 
 
@@ -88,14 +88,17 @@ class _Loop:
         with (
             job.pipeline.training(job.train, job.targets, self.steps, config.seed, job.lessons) as batches,
             contextlib.closing(mesh.sent_ahead(batches, 2 * steps_ahead())) as sent,
+            contextlib.ExitStack() as after_first_step,
         ):
             for step, batch in self.monitor.timed_input(sent):
                 self.state, *report = self.compiled.train(
                     self.state, batch, requests[self.requests.current()], constants
                 )
                 self.in_flight.append(report)
+                if step == self.steps.start:  # Until now there was nothing to save.
+                    after_first_step.enter_context(self.requests.deferring_ctrl_c())
                 self._after_step(step + 1)
-        self.checkpoints.wait()
+            self.checkpoints.wait()
         return Fitted(self.best, self.picked, self.progress, self.steps.start, self.monitor.speed())
 
     def _after_step(self, done: int) -> None:
@@ -126,9 +129,13 @@ class _Loop:
         if saves or request:
             with self.monitor.timing("checkpoint"):
                 self._save()
-        if request == Request.STOP:
+        if request >= Request.STOP:
             self.checkpoints.wait()
-            raise Preempted(f"Stopped by SIGTERM, with step {done} saved. The same command resumes from it.")
+            saved = f"Step {done} is saved. Run the same command to resume from it."
+            if request == Request.STOP:
+                raise Preempted(f"Stopped by SIGTERM. {saved}")
+            log.warning("%s", saved)
+            raise KeyboardInterrupt
 
     def _read_results(self, leave: int) -> int:
         highest = 0
@@ -147,7 +154,7 @@ class _Loop:
         weights, recent = self.state.weights, self.state.recent
         if recent and self.progress.step < self.steps.stop:
             state = self.compiled.refit_on_recent(weights, recent)
-        else:  # The last update always draws: images as `predict` sees them make for a better fit than augmented ones.
+        else:  # The last update always uses images without augmentation, which give a better fit.
             state = self._refit_on_a_draw()
         self.state = self.state._replace(weights=weights._replace(state=jax.block_until_ready(state)))
 
@@ -206,7 +213,7 @@ class _Loop:
 
         layout = {"latest": blank, "best": blank.weights}
         if missing := _by_path(layout).keys() - checkpoint.arrays.keys():
-            raise UserError(f"The checkpoint lacks {min(missing)}. Resume with the versions in config.json.")
+            raise UserError(f"The checkpoint lacks {min(missing)}. Resume with the package versions in config.json.")
         leaves = [np.asarray(checkpoint.arrays[path], leaf.dtype) for path, leaf in _by_path(layout).items()]
         restored = jax.tree.unflatten(jax.tree.structure(layout), leaves)
         progress = Progress(**checkpoint.progress)
