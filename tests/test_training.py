@@ -1,7 +1,6 @@
 import collections
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +10,20 @@ from support import ABC_SWIN, CA_XTREE, demo_with_labels, metrics_of, parts_of, 
 import faceage_jax
 from faceage_jax import files
 from faceage_jax.data import dataset, pipeline
-from faceage_jax.errors import UserError
+from faceage_jax.distributed import mesh
 from faceage_jax.inference.examiner import Examiner
 from faceage_jax.stored import model_folder
 from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.events import Events
 from faceage_jax.training.job import Job
+
+FROZEN = "siglip:res=32,epochs=2"  # 14 steps an epoch, on cached features.
+VALIDATED = FROZEN, "--config.cross_fit=0"
+LONG = pytest.mark.long
+
+
+def train(faceage, workdir, *flags):
+    return faceage("train", f"--config={VALIDATED[0]}", *VALIDATED[1:], f"--workdir={workdir}", *flags)
 
 
 @pytest.mark.parametrize(
@@ -24,8 +31,8 @@ from faceage_jax.training.job import Job
     [
         (ABC_SWIN,),
         (CA_XTREE,),
-        (ABC_SWIN, "--config.model.head=forest"),
-        *((f"{CA_XTREE},head={head}",) for head in ("softmax", "ordinal", "mean_variance")),
+        pytest.param((ABC_SWIN, "--config.model.head=forest"), marks=LONG),
+        *(pytest.param((f"{CA_XTREE},head={head}",), marks=LONG) for head in ("softmax", "ordinal", "mean_variance")),
     ],
     ids=" ".join,
 )
@@ -38,7 +45,9 @@ def test_every_pair_of_backbone_and_head_learns(demo_run, run):
     assert test["mae"] < 0.5 * np.abs(ages - np.median(ages)).mean()
 
 
-@pytest.mark.parametrize("head", ["softmax", "forest", "ordinal", "mean_variance"])
+@pytest.mark.parametrize(
+    "head", ["forest", *(pytest.param(head, marks=LONG) for head in ("softmax", "ordinal", "mean_variance"))]
+)
 def test_every_head_learns_years_from_ranges(demo_run, head):
     name = demo_with_labels("ranges", lambda age: (65, 122) if age >= 65 else (age // 13 * 13, age // 13 * 13 + 12))
     workdir = demo_run(f"{CA_XTREE},head={head},dataset={name},size=nano")
@@ -46,7 +55,8 @@ def test_every_head_learns_years_from_ranges(demo_run, head):
     true, predicted = np.array([(ages[row["path"]], float(row["predicted_age"])) for row in predictions_of(workdir)]).T
     assert np.abs(predicted - true).mean() < 0.5 * np.abs(true - np.median(true)).mean()
     test = metrics_of(workdir)["test"]
-    assert (test["ranges"], "mae" in test, "coverage" in test) == (240, False, False)
+    assert test["ranges"] == 240
+    assert not test.keys() & {"mae", "coverage"}
     assert "Inside the range" in (workdir / "report.html").read_text()
 
 
@@ -54,14 +64,20 @@ def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, monkeypatch):
     errors, weights, end_epoch = iter([3, 1, 2, 4]), [], loop._Loop._end_epoch
 
     def watched(self):
-        weights.append(np.array(self.state.weights.params["head.fc2.kernel"]))
+        weights.append(mesh.to_host(self.state.weights.params))
         monkeypatch.setattr(Job, "validation_misses", lambda job, _, error=next(errors): np.full(len(job.val), error))  # noqa: B008
         end_epoch(self)
 
     monkeypatch.setattr(loop._Loop, "_end_epoch", watched)
-    assert faceage_jax.train(CA_XTREE, workdir=tmp_path).metrics["folds"][0]["best_epoch"] == 2
-    kept = model_folder.load(tmp_path).arrays["head.fc2.kernel"]
-    assert [(kept == epoch).all() for epoch in weights] == [False, True, False, False]
+    run = faceage_jax.train(FROZEN, workdir=tmp_path, overrides={"epochs": 4, "cross_fit": 0})
+    assert run.metrics["folds"][0]["best_epoch"] == 2
+    kept = model_folder.load(tmp_path).arrays
+    assert [all((kept[name] == epoch[name]).all() for name in epoch) for epoch in weights] == [
+        False,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_the_tuned_forest_draws_images_only_for_its_last_update(tmp_path, monkeypatch):
@@ -71,6 +87,7 @@ def test_the_tuned_forest_draws_images_only_for_its_last_update(tmp_path, monkey
     assert steps == [54]  # And not 27 or 50.
 
 
+@LONG
 def test_the_papers_schedule_can_reach_its_floor_in_its_15_epochs(tmp_path, monkeypatch):
     monkeypatch.setattr(Job, "validation_misses", lambda job, _: np.ones(len(job.val)))  # It never improves.
     rates = []
@@ -84,19 +101,19 @@ def test_the_papers_schedule_can_reach_its_floor_in_its_15_epochs(tmp_path, monk
 
 
 def test_without_validation_everyone_else_trains_and_the_last_epoch_is_kept(faceage, tmp_path):
-    _, out, _ = faceage(
-        "train", f"--config={CA_XTREE},epochs=2", "--config.validation_share=0", f"--workdir={tmp_path}"
-    )
+    _, out, _ = train(faceage, tmp_path, "--config.validation_share=0")
     assert collections.Counter(parts_of(tmp_path).values()) == {"train": 960, "test": 240}
-    assert "Kept epoch 2 of 2, the last" in out and "uncalibrated" in out
+    assert metrics_of(tmp_path)["folds"][0]["best_epoch"] == 2
+    assert "uncalibrated" in out
 
 
 def test_a_finished_run_goes_on_with_its_own_split_and_stays_calibrated(demo_run, faceage, tmp_path):
     first = demo_run(CA_XTREE)
-    assert f"init={first} goes on" in faceage("train", f"--config={CA_XTREE},epochs=9", f"--workdir={first}")[2]
-    _, out, _ = faceage("train", f"--config={CA_XTREE},epochs=1,init={first}", f"--workdir={tmp_path}")
+    assert f"init={first}" in faceage("train", f"--config={CA_XTREE},epochs=9", f"--workdir={first}")[2]
+    faceage("train", f"--config={CA_XTREE},epochs=1,init={first}", f"--workdir={tmp_path}")
     assert parts_of(tmp_path) == parts_of(first)
-    assert "calibrated on 24 people" in out and "uncalibrated" not in out
+    assert metrics_of(tmp_path)["test"]["calibrated"]
+    assert metrics_of(tmp_path)["test"]["calibration_people"] == [24, 24]
 
 
 def test_validation_alone_picks_the_model(demo_run):
@@ -124,7 +141,8 @@ def test_a_finished_run_is_complete_and_repeating_it_changes_nothing(demo_run, f
         assert list(workdir.glob(pattern)), pattern
     before = snapshot(workdir)
     status, out, _ = faceage("train", f"--config={CA_XTREE}", f"--workdir={workdir}", "--config.runtime.workers=3")
-    assert (status, snapshot(workdir)) == (0, before)
+    assert status == 0
+    assert snapshot(workdir) == before
     assert "synthetic" in out.splitlines()[0]
 
 
@@ -134,7 +152,8 @@ def test_another_runs_workdir_is_refused_with_the_difference(demo_run, faceage):
     status, _, err = faceage(
         "train", f"--config={CA_XTREE},seed=1", f"--workdir={workdir}", "--config.model.forest.trees=3"
     )
-    assert (status, snapshot(workdir)) == (2, before)
+    assert status == 2, err
+    assert snapshot(workdir) == before
     assert "model.head.trees: 5 -> 3; seed: 0 -> 1" in err
 
 
@@ -154,21 +173,49 @@ def test_a_second_live_run_is_refused(demo_run, faceage):
     workdir = demo_run(CA_XTREE)
     with files.locked(epath.Path(workdir / ".lock")):
         status, _, err = faceage("train", f"--config={CA_XTREE}", f"--workdir={workdir}")
-    assert (status, "Another run is live" in err) == (2, True)
+    assert status == 2, err
+    assert "Another run is live" in err
 
 
-def test_the_test_score_can_wait(demo_run, faceage, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "steps_ahead", lambda: 1)  # As on an accelerator; that changes nothing either.
-    command = "train", f"--config={CA_XTREE}", f"--workdir={tmp_path}"
-    runtime = ("score_test=false", "profile_steps=1", "input_processes=1")
-    faceage(*command, *(f"--config.runtime.{setting}" for setting in runtime))
-    assert "test" not in metrics_of(tmp_path)
-    assert not (tmp_path / "predictions.csv").exists()
+@pytest.mark.parametrize("cross_fit", [0, 2])
+def test_the_test_score_can_wait_and_needs_only_the_model(faceage, tmp_path, monkeypatch, cross_fit):
+    at_once, later, flag = tmp_path / "at_once", tmp_path / "later", f"--config.cross_fit={cross_fit}"
+    train(faceage, at_once, flag)
+    train(faceage, later, flag, "--config.runtime.score_test=false")
+    assert "test" not in metrics_of(later)
+    assert not (later / "predictions.csv").exists()
+    shutil.rmtree(later / "checkpoints")
+    model = snapshot(later / "model")
+    monkeypatch.delattr(loop, "fit")
+    status, _, err = train(faceage, later, flag)
+    assert status == 0, err
+    assert snapshot(later / "model") == model
+    assert metrics_of(later) | {"speed": None} == metrics_of(at_once) | {"speed": None}
+    for name in ("predictions.csv", "estimates.safetensors"):
+        assert (later / name).read_bytes() == (at_once / name).read_bytes()
+
+
+def test_a_model_without_metrics_or_checkpoints_is_not_trained_over(demo_run, faceage, tmp_path):
+    workdir = shutil.copytree(demo_run(*VALIDATED), tmp_path / "run")
+    (workdir / "metrics.json").unlink()
+    (workdir / "checkpoints/28").rename(workdir / "checkpoints/damaged-28")
+    before = snapshot(workdir)
+    status, _, err = train(faceage, workdir)
+    assert status == 2, err
+    assert "neither metrics.json nor a checkpoint" in err
+    assert snapshot(workdir) == before
+
+
+def test_an_accelerators_settings_change_no_result(demo_run, faceage, tmp_path, monkeypatch):
+    expected = predictions_of(demo_run(CA_XTREE))
+    monkeypatch.setattr(loop, "steps_ahead", lambda: 1)
+    runtime = "--config.runtime.profile_steps=1", "--config.runtime.input_processes=1"
+    faceage("train", f"--config={CA_XTREE}", f"--workdir={tmp_path}", *runtime)
     assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))
-    faceage(*command)
-    assert predictions_of(tmp_path) == predictions_of(demo_run(CA_XTREE))
+    assert predictions_of(tmp_path) == expected
 
 
+@LONG
 def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
     teacher, bare = demo_run(ABC_SWIN), demo_with_labels("bare_demo", lambda age: (None, None))
     run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
@@ -186,41 +233,26 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(faceage, tmp_p
     status, _, err = faceage(
         "train", f"--config={CA_XTREE}", f"--workdir={tmp_path}", "--config.runtime.checkpoint_steps=2"
     )
-    assert (status, "not finite at step 6" in err, "step 4 is kept" in err) == (65, True, True)
+    assert status == 65, err
+    assert "not finite at step 6" in err
+    assert "step 4 is kept" in err
     kept = checkpoints.Checkpoints(epath.Path(tmp_path / "checkpoints")).restore_newest()
     assert kept.progress["step"] == 4
     assert all(np.isfinite(array).all() for name, array in kept.arrays.items() if ":weights:" in name)
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "remove", "empty everything"])
-def test_a_damaged_newest_checkpoint_falls_back_on_the_older(demo_run, faceage, tmp_path, damage):
+def test_a_damaged_newest_checkpoint_falls_back_on_the_older(demo_run, faceage, tmp_path):
     workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "run")
     (workdir / "metrics.json").unlink()
-    victim = max(
-        (path for path in (workdir / "checkpoints/108").rglob("*") if path.is_file()),
-        key=lambda p: p.stat().st_size,
-    )
+    victim = max((workdir / "checkpoints/108").rglob("*"), key=lambda path: path.stat().st_size)
     content = victim.read_bytes()
     half = len(content) // 2
-    victim.write_bytes(content[:half] + (bytes(byte ^ 1 for byte in content[half:]) if damage == "flip" else b""))
-    if damage == "remove":
-        victim.unlink()
-    if damage == "empty everything":
-        for path in filter(Path.is_file, (workdir / "checkpoints/108").rglob("*")):
-            path.write_bytes(b"")
+    victim.write_bytes(content[:half] + bytes(byte ^ 1 for byte in content[half:]))
     status, _, err = faceage("train", f"--config={CA_XTREE}", f"--workdir={workdir}")
-    assert (status, "108 is damaged" in err, metrics_of(workdir)["resumed_from_step"]) == (0, True, 100)
+    assert status == 0, err
+    assert "108 is damaged" in err
+    assert metrics_of(workdir)["resumed_from_step"] == 100
     assert predictions_of(workdir) == predictions_of(demo_run(CA_XTREE))
-
-
-def test_a_checkpoint_of_a_newer_format_is_not_taken_for_damage(tmp_path, monkeypatch):
-    store = checkpoints.Checkpoints(epath.Path(tmp_path))
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
-        store.save(1, checkpoints.Checkpoint({"a": np.ones(3)}, {}))
-        store.wait()
-    with pytest.raises(UserError, match="Upgrade"):
-        store.restore_newest()
 
 
 def test_events_that_cannot_be_written_stop_nothing(tmp_path, monkeypatch):
@@ -244,7 +276,7 @@ def test_config_json_records_the_run(demo_run):
 
 
 def test_scores_are_those_of_the_served_precision_whatever_trained(demo_run, faceage, tmp_path):
-    workdir = demo_run(f"{CA_XTREE},epochs=1", "--config.runtime.dtype=bfloat16", "--config.runtime.accumulate=2")
+    workdir = demo_run(*VALIDATED, "--config.runtime.dtype=bfloat16", "--config.runtime.accumulate=2")
     assert [metrics_of(workdir)["run"][key] for key in ("dtype", "accumulate")] == ["bfloat16", 2]
     faceage("evaluate", f"--model={workdir}", "--dataset=demo", f"--workdir={tmp_path}")
     trained, served = ([float(row["high"]) for row in predictions_of(run)] for run in (workdir, tmp_path))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,21 @@ from etils import epath
 from faceage_jax import distribution, files, wording
 from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, mesh
+from faceage_jax.distribution import Examined
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import cross_fit, familiar_faces
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.identity import but_for_the_seed
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.inference.batched import examine_rows
-from faceage_jax.models.model import Examined
 from faceage_jax.models.weights import Arrays, frozen_names
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import score
 from faceage_jax.scoring.predictions import Predictions
-from faceage_jax.stored import estimates_file, model_folder, split_file
+from faceage_jax.stored import estimates_file, model_folder, model_info, split_file
 from faceage_jax.stored.estimates_file import Estimates
-from faceage_jax.training import loop
+from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.monitor import Callback
 from faceage_jax.training.selection import CrossPicked
 
@@ -60,7 +61,7 @@ def announce(plan: Plan, workdir: epath.Path) -> None:
 def run_fold(
     plan: Plan, fold: int, workdir: epath.Path, callback: Callback | None, report: bool
 ) -> dict[str, Any] | None:
-    """The run's metrics, or None if another live process holds the workdir."""
+    """Trains and scores one fold. Returns its metrics, or None if another process is using the workdir."""
 
     def record() -> dict[str, Any]:
         config = plan.config.to_dict() | {"fold": fold, "protocol": plan.protocol.name}
@@ -70,7 +71,11 @@ def run_fold(
     with workdirs.exclusive(workdir) as free:
         if not free:
             return None
-        if metrics := hosts.on_lead(lambda: _finished(plan, workdir)):
+        if metrics := hosts.on_lead(lambda: _finished(workdir)):
+            with files.parsing(workdir / results.METRICS):
+                withheld = metrics["test_withheld"]
+            if withheld and plan.config.runtime.score_test:
+                return _score_finished(plan, fold, workdir, metrics, report)
             log.info("%s is finished already.", workdir)
             return metrics
         split = _own_split(plan, fold, workdir)
@@ -83,28 +88,52 @@ def run_fold(
 
 
 def estimate_again(plan: Plan, fold: int, workdir: epath.Path) -> None:
-    """Has a finished fold's model make its estimates file anew."""
+    """Rebuilds a finished fold's estimates file from its saved model."""
     split, model = _own_split(plan, fold, workdir), hosts.together(lambda: model_folder.load(workdir))
     _fill_features(plan, split)
     estimates, *_ = _estimates(plan, split, model.arrays, CrossPicked.empty(len(split["val"])), workdir)
     hosts.on_lead(lambda: estimates_file.write(workdir, estimates))
 
 
-def _finished(plan: Plan, workdir: epath.Path) -> dict[str, Any] | None:
-    if not (path := workdir / results.METRICS).exists():
-        if (workdir / "model" / model_folder.RECORD).exists() and not files.children(workdir / "checkpoints"):
-            raise UserError(
-                f"{workdir} holds a model, but neither metrics.json nor a checkpoint, so the run would begin anew and "
-                f"replace it. Score it with `faceage evaluate --model={workdir}`, or choose another --workdir."
-            )
-        return None
-    metrics = results.read(workdir)
-    with files.parsing(path):
-        return None if metrics["test_withheld"] and plan.config.runtime.score_test else metrics
+def _finished(workdir: epath.Path) -> dict[str, Any] | None:
+    """Returns the metrics of a finished run, and refuses to train over a model that cannot be resumed."""
+    if (workdir / results.METRICS).exists():
+        return results.read(workdir)
+    if (workdir / "model" / model_info.RECORD).exists() and not checkpoints.saved_in(workdir / "checkpoints"):
+        raise UserError(
+            f"{workdir} holds a model, but neither metrics.json nor a checkpoint, so training would start again and "
+            f"replace it. Score it with `faceage evaluate --model={workdir}`, or choose another --workdir."
+        )
+    return None
+
+
+def _score_finished(plan: Plan, fold: int, workdir: epath.Path, old: dict[str, Any], report: bool) -> dict[str, Any]:
+    """Adds the test score to a run that finished without one. It uses the saved model, and leaves it unchanged."""
+    split, model = _own_split(plan, fold, workdir), hosts.together(lambda: model_folder.load(workdir))
+    if plan.frozen:
+        plan.frozen.fill(split["test"])
+    test = _examiner(plan, model.arrays)(split["test"]).estimate
+    predictions = None
+    if len(split["test"]):
+        predictions = Predictions.of(plan.dataset, split["test"], test, model.calibration, model.scale, fold)
+    with files.parsing(workdir / results.METRICS):
+        run, record = plan.description() | old["run"], results.FoldRecord(**old["folds"][0])
+    new = results.compose(run, predictions, [record.under(model.calibration)], len(plan.protocol), _notes(plan, split))
+    metrics = old | new | {"test_withheld": False}
+
+    def save() -> None:
+        if stored := estimates_file.read(workdir):
+            estimates_file.write(workdir, Estimates(split["test"], *test, *stored[3:]))
+        results.write(
+            workdir, metrics, predictions, plan.dataset, report=report, faces=plan.config.runtime.report_faces
+        )
+
+    hosts.on_lead(save)
+    return metrics
 
 
 def _own_split(plan: Plan, fold: int, workdir: epath.Path) -> Split:
-    """The split that the run began with, whatever today's protocols would make of its data."""
+    """Returns the split that the run started with, even if this release would split the data differently."""
 
     def find() -> Split:
         wanted = workdirs.read_record(workdir).get("split")
@@ -131,6 +160,10 @@ def _why_uncalibrated(plan: Plan, split: Split) -> list[str]:
     ]
 
 
+def _notes(plan: Plan, split: Split) -> list[str]:
+    return plan.notes() + _why_uncalibrated(plan, split)
+
+
 def _fill_features(plan: Plan, split: Split) -> None:
     if plan.frozen:
         plan.frozen.fill(split["train"], plan.pipeline.views)
@@ -141,13 +174,16 @@ def _scored(plan: Plan, split: Split) -> Indices:
     return split["test"] if plan.config.runtime.score_test else split["test"][:0]
 
 
+def _examiner(plan: Plan, arrays: Arrays) -> Callable[[Indices], Examined]:
+    trained = mesh.replicate({name: arrays[name] for name in arrays.keys() - frozen_names(plan.architecture)})
+    return functools.partial(examine_rows, plan.architecture, trained, plan.pipeline)
+
+
 def _estimates(
     plan: Plan, split: Split, arrays: Arrays, picked: CrossPicked, workdir: epath.Path
 ) -> tuple[Estimates, Indices, Examined]:
-    """What is stored, and the validation rows with their estimates."""
-    architecture, test = plan.architecture, _scored(plan, split)
-    learnt = mesh.replicate({name: arrays[name] for name in arrays.keys() - frozen_names(architecture)})
-    examine = functools.partial(examine_rows, architecture, learnt, plan.pipeline)
+    """Returns the content of the estimates file, and the validation rows with their estimates."""
+    architecture, test, examine = plan.architecture, _scored(plan, split), _examiner(plan, arrays)
     val, validation = (
         cross_fit.held_out(plan, split, workdir) if plan.cross_fits else (split["val"], examine(split["val"]))
     )
@@ -161,7 +197,7 @@ def _estimates(
 def _conclude(
     plan: Plan, fold: int, split: Split, fitted: loop.Fitted, workdir: epath.Path, report: bool
 ) -> dict[str, Any]:
-    dataset, scale, notes = plan.dataset, plan.architecture.scale, plan.notes() + _why_uncalibrated(plan, split)
+    dataset, scale, notes = plan.dataset, plan.architecture.scale, _notes(plan, split)
     estimates, val, validation = _estimates(plan, split, fitted.weights.merged(), fitted.picked, workdir)
     calibration = plan.calibration(estimates.calibration_rows, estimates.calibration_spread)
     predictions = plan.predictions(estimates, calibration, fold)
@@ -191,9 +227,15 @@ def _conclude(
 
     def save() -> None:
         arrays = (plan.start.arrays if plan.frozen else {}) | fitted.weights.merged()
-        parts = plan.architecture, arrays, plan.pipeline.alignment, calibration, dataset.description.groups
-        familiarity = familiar_faces.record(dataset, val, validation.embedding, plan.protocol.same.person)
-        model = model_folder.SavedModel(*parts, plan.start.base, familiarity)
+        model = model_folder.SavedModel(
+            architecture=plan.architecture,
+            arrays=arrays,
+            alignment=plan.pipeline.alignment,
+            calibration=calibration,
+            groups=dataset.description.groups,
+            base=plan.start.base,
+            familiarity=familiar_faces.record(dataset, val, validation.embedding, plan.protocol.same.person),
+        )
         model_folder.save(workdir / "model", model, plan.sets.added_to(plan.seen, split), metrics)
         estimates_file.write(workdir, estimates)
         results.write(workdir, metrics, predictions, dataset, report=report, faces=plan.config.runtime.report_faces)
