@@ -19,6 +19,7 @@ from faceage_jax.faces.quality import Quality
 from faceage_jax.faces.yunet import YuNet
 from faceage_jax.inference import export
 from faceage_jax.models.backbones.siglip import SiglipSpec
+from faceage_jax.models.heads.prior import PriorSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes
@@ -26,7 +27,7 @@ from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.familiarity import Familiarity
 from faceage_jax.stored import model_folder
 
-SIGLIP = "siglip:res=32,head=prior,epochs=2,protocol=kfold"
+FROZEN = "siglip:res=32,epochs=2"
 ANYTHING = Familiarity(poor=Quality(0, 0))
 EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
 
@@ -55,17 +56,16 @@ def kind(request):
     return request.param
 
 
-def untrained(scale, folder):
+def untrained(scale, folder, head=SoftmaxSpec):
     """An uncalibrated model whose `folder` has no card."""
-    architecture = Architecture(SiglipSpec("nano"), SoftmaxSpec(), 32, scale)
+    architecture = Architecture(SiglipSpec("nano"), head(), 32, scale)
     arrays = {name: normal(0, *shape) / 4 for name, shape in expected_shapes(architecture).items()}
     record, locate = {"run": {"dataset": "demo", "init": "random"}}, epath.Path(folder).joinpath
-    return model_folder.SavedModel(
-        architecture, arrays, Alignment(), Calibration(), scale.groups, record=record, locate=locate
-    )
+    parts = dict(alignment=Alignment(), calibration=Calibration(), groups=scale.groups, record=record, locate=locate)
+    return model_folder.SavedModel(architecture=architecture, arrays=arrays, **parts)
 
 
-@pytest.mark.parametrize("config", [ABC_SWIN, CA_XTREE, SIGLIP])
+@pytest.mark.parametrize("config", [FROZEN, CA_XTREE, pytest.param(ABC_SWIN, marks=pytest.mark.long)])
 def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_run, faceage, tmp_path, config):
     status, _, err = faceage("export", f"--model={demo_run(config)}", f"--format={kind}", f"--out={tmp_path}/model")
     assert status == 0, err
@@ -83,10 +83,11 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert about["alignment"] == json.loads((demo_run(config) / "model/model.json").read_text())["alignment"]
     assert about["terms"] == (demo_run(config) / "model/README.md").read_text()
     assert (about["calibrated"], about["groups"]) == (True, [])
+    assert about.get("jax_version") == (jax.__version__ if kind == "stablehlo" else None)
 
 
 def test_an_uncalibrated_export_without_its_card_says_so(kind, tmp_path):
-    export.export(untrained(AgeScale(16, 77), tmp_path), kind, epath.Path(tmp_path / "model"))
+    export.export(untrained(AgeScale(16, 77), tmp_path, PriorSpec), kind, epath.Path(tmp_path / "model"))
     run, about = OPENERS[kind](tmp_path / "model")
     _, probabilities, _, _, chances = run(export._probe_images(32))
     np.testing.assert_allclose(chances, probabilities @ np.tri(62), atol=1e-5)
@@ -121,10 +122,21 @@ def test_an_export_that_disagrees_in_any_output_is_not_written(tmp_path, monkeyp
     assert export.export(model, "stablehlo", out) < 1e-3
 
 
-def test_an_export_does_not_replace_the_models_card(demo_run, faceage):
-    workdir = demo_run(CA_XTREE)
-    status, _, err = faceage("export", f"--model={workdir}", "--format=stablehlo", f"--out={workdir}/model/README.md")
-    assert (status, "a model's own file" in err) == (2, True)
+def test_an_export_replaces_only_an_earlier_export_or_an_empty_file(kind, tmp_path):
+    model, earlier = untrained(AgeScale.of_groups(("0-17", "18-122")), tmp_path), epath.Path(tmp_path / "age.csv")
+    earlier.touch()
+    export.export(model, kind, earlier)
+    export.export(dataclasses.replace(model, alignment=Alignment("none")), kind, earlier)
+    about = OPENERS[kind](tmp_path / "age.csv")[1]
+    assert about["alignment"]["method"] == "none"
+
+    others = {"labels.csv": b"path,age\n", "other.onnx": b"\x08\x08\0", "about": f"\n{json.dumps(about)}\n".encode()}
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+    for name in (*others, "."):
+        with pytest.raises(UserError, match="is not an earlier export"):
+            export.export(model, kind, epath.Path(tmp_path / name))
+    assert {name: (tmp_path / name).read_bytes() for name in others} == others
 
 
 def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path):

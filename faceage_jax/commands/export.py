@@ -3,7 +3,6 @@
 import argparse
 
 from faceage_jax import buckets, xla
-from faceage_jax.errors import UserError
 from faceage_jax.inference.export import export, output_names
 from faceage_jax.stored import model_folder
 
@@ -11,8 +10,6 @@ from faceage_jax.stored import model_folder
 def run(args: argparse.Namespace) -> int:
     xla.take_memory_as_needed()
     model, out = model_folder.load(args.model), buckets.path(args.out)
-    if out.is_dir() or (out.exists() and out.suffix in (".safetensors", ".json", ".md")):
-        raise UserError(f"--out names {out}, a folder or a model's own file. Name a file such as age.{args.format}.")
     difference, res = export(model, args.format, out), model.architecture.res
     print(f"Wrote {out}, which agrees with JAX within {difference:.1g} years.")
     print(f"It takes aligned faces as uint8 RGB (batch, {res}, {res}, 3), and gives {', '.join(output_names(model))}.")

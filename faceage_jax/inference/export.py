@@ -1,8 +1,10 @@
-"""A trained model as one file for another runtime, written only once it agrees with JAX."""
+"""Exporting a trained model as one ONNX or StableHLO file, which is written only if it agrees with JAX."""
 
 import contextlib
 import dataclasses
 import json
+import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,11 +20,17 @@ from faceage_jax.models.interface import Compute
 from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import model_with
-from faceage_jax.stored.model_folder import CARD, SavedModel
+from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.stored.model_info import CARD
 
 TOLERANCE_YEARS = 0.01
 _TOLERANCE_PROBABILITY = 1e-3
 _IN_YEARS = ("age", "low", "high")
+_LARGEST_BYTES = 2 << 30  # The limit of both formats.
+# The metadata of an export: a line of JSON after binary data in StableHLO, and a protobuf entry in ONNX.
+_METADATA = re.compile(
+    rb'\0\n\{"outputs": \["age", "probabilities"|\n\x07outputs\x12.\["age", "probabilities"', re.DOTALL
+)
 
 Function = Callable[[Any], Sequence[Any]]  # uint8 images to the outputs.
 
@@ -32,22 +40,24 @@ def output_names(model: SavedModel) -> list[str]:
 
 
 def export(model: SavedModel, kind: str, out: epath.Path) -> float:
-    """Returns the largest difference from JAX in years."""
+    """Writes the model to `out`, and returns its largest difference from JAX in years."""
 
     def estimate(arrays: Any, images: Images) -> Estimate:
-        return model_with(model.architecture, Compute(), arrays).estimate(images)
+        return model.correction(model_with(model.architecture, Compute(), arrays).estimate(images), model.scale)
 
     def outputs(images: Images) -> tuple[Any, ...]:
         raw = estimate(arrays, images)
         return *raw, *_calibrated(model, raw)
 
+    if out.exists() and not _is_replaceable(out):
+        raise UserError(f"{out} exists and is not an earlier export. Remove it, or give --out another name.")
     arrays = jax.device_put(model.arrays)
-    with jax.default_matmul_precision("highest"):  # Or accelerators would round more than the tolerance.
+    with jax.default_matmul_precision("highest"):  # By default, accelerators round more than the tolerance.
         content, reloaded = _WRITERS[kind](outputs, model)
         images = _probe_images(model.architecture.res)
-        # Two batch sizes, to show that the size is free.
+        # Two batch sizes check that the size is not fixed.
         got = [np.concatenate(parts) for parts in zip(reloaded(images[:1]), reloaded(images[1:]), strict=True)]
-        # Calibrated from the file's own distribution: in a thin tail, a quantile magnifies the network's rounding.
+        # The expected intervals start from the file's own distribution, because a quantile magnifies rounding errors.
         expected = *jax.device_get(jax.jit(estimate)(arrays, images)), *_calibrated(model, Estimate(*got[:2]))
     gaps = np.array([np.abs(ours - theirs).max() for ours, theirs in zip(got, expected, strict=True)])
     in_years = np.isin(output_names(model), _IN_YEARS)
@@ -61,8 +71,19 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
     return years
 
 
+def _is_replaceable(path: epath.Path) -> bool:
+    """Tells whether a file is an earlier export, or empty."""
+    if (
+        not (files.is_bucket(path) or (os.path.isfile(path) and os.path.getsize(path) < _LARGEST_BYTES))
+        or path.is_dir()
+    ):
+        return False
+    content = path.read_bytes()
+    return not content or bool(_METADATA.search(content[-(1 << 20) :]))
+
+
 def _calibrated(model: SavedModel, estimate: Estimate) -> tuple[Any, ...]:
-    """The interval, and P(age >= t) for each t of the range."""
+    """Returns the interval, and P(age >= t) for each t of the range."""
     scale, calibration = model.architecture.scale, model.calibration
     if scale.groups:
         return ()
@@ -77,17 +98,19 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
         "alignment": dataclasses.asdict(model.alignment),
         "ages": None if scale.groups else [scale.first, scale.last],
         "groups": model.groups,
-        "calibrated": model.calibration.calibrated,
+        "calibrated": model.calibration.calibrated_at_all_ages,
         "terms": _terms(model),
     }
 
 
 def _terms(model: SavedModel) -> str:
-    """The model card, where terms are stated. A model can be shared without it."""
+    """Returns the model card, which states the licence terms, or a summary if the model has no card."""
     with contextlib.suppress(FileNotFoundError, UserError):
         return model.locate(CARD).read_bytes().decode(errors="replace")
     run = model.record["run"]
-    inherited = f"The model inherits the terms of its data ({run['dataset']}) and of its first weights ({run['init']})."
+    inherited = (
+        f"The model inherits the terms of its data ({run['dataset']}) and of its initial weights ({run['init']})."
+    )
     return " ".join([*model.terms, inherited])
 
 
@@ -96,7 +119,7 @@ def _stablehlo(function: Function, model: SavedModel) -> tuple[bytes, Function]:
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), res, res, 3), np.uint8)
     content = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(images).serialize()
     # JAX has no field for metadata. Its FlatBuffer is read by offsets from the start, so a last line is harmless.
-    content += f"\n{json.dumps(_metadata(model))}\n".encode()
+    content += f"\n{json.dumps(_metadata(model) | {'jax_version': jax.__version__})}\n".encode()
     return bytes(content), jax.export.deserialize(content).call
 
 
@@ -126,7 +149,7 @@ _WRITERS = {"stablehlo": _stablehlo, "onnx": _onnx}
 
 
 def _probe_images(res: int) -> np.ndarray:
-    """Random pictures, from broad blobs to pixel noise."""
+    """Returns random images, from broad blobs to pixel noise."""
     random = np.random.default_rng(0)
     coarse = (random.integers(0, 256, (side, side, 3), np.uint8) for side in (3, 7, 20, res))
     return np.stack([resize(image, res) for image in coarse])
