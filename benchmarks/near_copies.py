@@ -27,7 +27,7 @@ from faceage_jax.faces.decode import read_photo
 
 Edit = Callable[[Image.Image], Image.Image]
 
-HASHES = {"all hashes": (FACE, PHOTO, SCENE), "face hash alone": (FACE,), "version 1": (FACE_V1,)}
+HASHES = {"all hashes": (FACE_V1, FACE, PHOTO, SCENE), "face hashes": (FACE_V1, FACE), "first face hash": (FACE_V1,)}
 THRESHOLD = near_copies.THRESHOLDS[FACE, FACE]
 rng = np.random.default_rng(1)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from faceage_jax.data import shards
 from faceage_jax.data.dataset import Description, Row
-from faceage_jax.data.leakage.perceptual_hash import BLANK, PHOTO, SCENE, photo_hash
+from faceage_jax.data.leakage.perceptual_hash import BLANK, FACE_HASHES, PHOTO, SCENE, photo_hash
 from faceage_jax.data_prep.source import BadLabel, Photo, Problem
 from faceage_jax.faces import choose, decode, quality
 from faceage_jax.faces.align import Landmarks
@@ -19,7 +19,7 @@ _SMALL_FACE = 0.16  # The distance between the eyes, as a share of the photo's s
 class Cut(NamedTuple):
     row: Row
     jpeg: bytes  # The aligned face.
-    hashes: dict[str, bytes]  # The perceptual hashes that need the whole photo, by kind.
+    hashes: dict[str, bytes]  # Perceptual hashes, by kind.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Cutter:
             row = dataclasses.replace(row, face_found=landmarks is not None)
         jpeg = shards.encode(alignment.cut(boxed if landmarks is None else pixels, landmarks))
         small = landmarks is not None and math.dist(*landmarks[:2]) < _SMALL_FACE * math.sqrt(boxed[..., 0].size)
-        return Cut(row, jpeg, {PHOTO: BLANK, SCENE: BLANK, SCENE if small else PHOTO: photo_hash(boxed)})
+        hashes = {PHOTO: BLANK, SCENE: BLANK} | {SCENE if small else PHOTO: photo_hash(boxed)}
+        stored = shards.decode(jpeg)  # Hashes that are computed from the shards later must come out the same.
+        return Cut(row, jpeg, hashes | {kind: hash_of(stored) for kind, hash_of in FACE_HASHES.items()})
 
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
         assert self.detector

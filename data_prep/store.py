@@ -15,7 +15,6 @@ from faceage_jax import files, parallel
 from faceage_jax.data import dataset, shards
 from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import PhotoGraph
-from faceage_jax.data.leakage.perceptual_hash import FACE, PHOTO, SCENE
 from faceage_jax.data_prep import summary
 from faceage_jax.data_prep.cutting import Cutter
 from faceage_jax.data_prep.problems import Problems
@@ -65,20 +64,20 @@ def store(
 
     def write(target: epath.Path) -> tuple[list[dataset.Row], dict[str, Any]]:
         rows: list[dataset.Row] = []
-        of_photos: list[dict[str, bytes]] = []
+        hashes: list[dict[str, bytes]] = []
 
         def jpegs() -> Iterator[bytes]:
             for cut in _each(Cutter(description, detector), photos, problems, "Aligning"):
                 rows.append(cut.row)
-                of_photos.append(cut.hashes)
+                hashes.append(cut.hashes)
                 yield cut.jpeg
 
         shards.write_shards(target, jpegs(), len(photos))
         problems.refuse_if_too_many()
-        for kind in (PHOTO, SCENE):
-            near_copies.save(target, kind, near_copies.as_hashes([own[kind] for own in of_photos]))
-        copies = near_copies.matches({kind: near_copies.load(target, kind, len(rows)) for kind in (FACE, PHOTO, SCENE)})
-        return rows, summary.summarise(rows, PhotoGraph.of(rows, copies), problems.found, source)
+        table = {kind: near_copies.as_hashes([own[kind] for own in hashes]) for kind in hashes[0]}
+        for kind, column in table.items():
+            near_copies.save(target, kind, column)
+        return rows, summary.summarise(rows, PhotoGraph.of(rows, near_copies.matches(table)), problems.found, source)
 
     with files.locked(folder / ".lock", busy=f"Another `prepare` is writing {folder}. Wait for it to end."):
         stored = dataset.read_manifest(folder)

@@ -233,6 +233,8 @@ def test_a_model_with_only_the_first_kind_of_hash_still_recognises_its_photos(tm
     copies = prepared(tmp_path, "copies", map(resaved_smaller_and_mirrored, faces))
     assert inherited.shown_in(copies).tolist() == [row.path < "3" for row in copies.rows]
     assert (inherited | trained_on(prepared(tmp_path, "rest", faces[3:]))).shown_in(copies).all()
+    assert (inherited | trained_on(copies)).needs_same_alignment(copies)
+    assert not trained_on(copies).needs_same_alignment(copies)
 
 
 def test_a_missing_face_hash_is_computed_again_and_a_missing_photo_hash_is_damage(tmp_path):
@@ -240,7 +242,7 @@ def test_a_missing_face_hash_is_computed_again_and_a_missing_photo_hash_is_damag
     before = near_copies.hashes_of(data, FACE)
     (data.shards / f"{FACE}.npz").write_bytes(b"damaged")
     (data.shards / f"{PHOTO}.npz").unlink()
-    near_copies.load.cache_clear()  # As in a later process.
+    near_copies._load.cache_clear()  # As in a later process.
     assert np.array_equal(near_copies.hashes_of(data, FACE), before)
     with pytest.raises(UserError, match="faceage prepare"):
         near_copies.hashes_of(data, PHOTO)

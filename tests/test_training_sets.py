@@ -42,7 +42,7 @@ def stand_in_hashes():
     def of(rows, *_):  # These sets have their rows in place of shards.
         return np.array([hash_of(row) for row in rows])
 
-    with mock.patch.object(near_copies, "load", of):
+    with mock.patch.object(near_copies, "_load", of):
         yield
 
 

@@ -29,6 +29,12 @@ def encode(face: Rgb) -> bytes:
     return cv2.imencode(".jpg", cv2.cvtColor(face, cv2.COLOR_RGB2BGR), _JPEG)[1].tobytes()
 
 
+def decode(jpeg: bytes) -> Rgb:
+    face = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB)
+    assert face is not None  # ArrayRecord has checked the record's hash.
+    return face
+
+
 class AlignedFaces(tfds.core.dataset_builder.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Aligned faces, in the order of the data set's index.json."""
 
@@ -83,9 +89,7 @@ class FaceSource:
             jpeg = self._records[int(index)]["jpeg"]
         except (RuntimeError, OSError, IndexError) as error:
             raise _damaged(self._folder, error) from error
-        face = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB)
-        assert face is not None  # ArrayRecord has checked the record's hash.
-        return face
+        return decode(jpeg)
 
 
 @functools.cache

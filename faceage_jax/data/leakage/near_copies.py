@@ -12,20 +12,19 @@ from etils import epath
 
 from faceage_jax import files, parallel
 from faceage_jax.data.dataset import Damaged, Dataset
-from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE, SIZE, face_hash, face_hash_v1
+from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_HASHES, FACE_V1, PHOTO, SCENE, SIZE
 from faceage_jax.data.leakage.search import Hashes, Pairs, near_pairs
 
 # The kinds of hash that are compared, and the bits of 512 in which copies may differ. Strangers differ in about 230.
 # Two scenes are never compared, because a fixed camera shows different people in nearly the same scene.
 THRESHOLDS = {(FACE_V1, FACE_V1): 96, (FACE, FACE): 96, (PHOTO, PHOTO): 48, (PHOTO, SCENE): 48, (SCENE, PHOTO): 48}
-_FROM_SHARDS = {FACE_V1: face_hash_v1, FACE: face_hash}
 
 log = logging.getLogger(__name__)
 
 
 def copies_among(datasets: Sequence[Dataset]) -> Pairs:
     """Finds the pairs of near-copies. The rows of `datasets` are numbered one after another."""
-    kinds = {kind for dataset in datasets for kind in current_kinds(dataset)}
+    kinds = {kind for dataset in datasets for kind in dataset.hash_kinds}
     return matches({kind: np.concatenate([hashes_of(dataset, kind) for dataset in datasets]) for kind in kinds})
 
 
@@ -38,31 +37,26 @@ def matches(ones: Mapping[str, Hashes], others: Mapping[str, Hashes] | None = No
     return np.concatenate(found)
 
 
-def current_kinds(dataset: Dataset) -> list[str]:
-    """The data set's kinds of hash, without one that a later version replaces."""
-    return [kind for kind in dataset.hash_kinds if kind != FACE_V1 or FACE not in dataset.hash_kinds]
-
-
 def hashes_of(dataset: Dataset, kind: str) -> Hashes:
     if dataset.description.synthetic or kind not in dataset.hash_kinds:
         return np.zeros((len(dataset.rows), SIZE), np.uint8)
-    return load(dataset.shards, kind, len(dataset.rows))
+    return _load(dataset.shards, kind, len(dataset.rows))
 
 
 @functools.lru_cache(maxsize=64)  # Shards never change.
-def load(shards: epath.Path, kind: str, count: int) -> Hashes:
+def _load(shards: epath.Path, kind: str, count: int) -> Hashes:
     """Reads the stored hashes. Face hashes that are missing or damaged are computed again."""
     try:
         return np.load(io.BytesIO((shards / f"{kind}.npz").read_bytes()))[kind].reshape(count, SIZE)
     except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        if kind not in _FROM_SHARDS:
+        if kind not in FACE_HASHES:
             raise Damaged(shards / f"{kind}.npz", error) from error
 
     from faceage_jax.data.shards import FaceSource  # Prediction imports this module, and needs no TFDS.
 
     log.info("Looking for near-copies among %s faces", f"{count:,}")
     faces = FaceSource(shards)
-    hashes = as_hashes(list(parallel.map_in_threads(lambda index: _FROM_SHARDS[kind](faces[index]), range(count))))
+    hashes = as_hashes(list(parallel.map_in_threads(lambda index: FACE_HASHES[kind](faces[index]), range(count))))
     with contextlib.suppress(OSError):  # A data folder may be read-only.
         save(shards, kind, hashes)
     return hashes

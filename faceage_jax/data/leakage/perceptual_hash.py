@@ -52,12 +52,18 @@ def face_hash(face: Rgb) -> bytes:
 
 
 def face_hash_v1(face: Rgb) -> bytes:
-    """Hashes an aligned face as earlier models and runs did. Its registration only turns, zooms and shifts."""
+    """Hashes an aligned face after a registration that only turns, zooms and shifts it.
+
+    Earlier models and runs have only this hash. It also finds some unstretched copies that `face_hash` misses.
+    """
     grey = resize(cv2.cvtColor(face, cv2.COLOR_RGB2GRAY), _SIDE).astype(np.float32)
     if _is_plain(grey, least_shading=5):
         return BLANK
     warp = _register(_detail(grey, fine=1, coarse=3), _SIMILARITY_STEPS, momentum=0.3)
     return _signs(_view(grey, warp, cv2.INTER_CUBIC))
+
+
+FACE_HASHES = {FACE_V1: face_hash_v1, FACE: face_hash}
 
 
 def photo_hash(photo: Rgb) -> bytes:

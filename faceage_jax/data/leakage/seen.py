@@ -46,7 +46,7 @@ class Traces:
 
     def plus(self, dataset: Dataset, indices: Indices) -> "Traces":
         rows, hashes = [dataset.rows[index] for index in indices], {}
-        for kind in near_copies.current_kinds(dataset):
+        for kind in dataset.hash_kinds:
             own = near_copies.hashes_of(dataset, kind)[indices]
             hashes[kind] = frozenset(base64.b64encode(one).decode() for one in own[own.any(1)])
         ids = frozenset(files.fingerprint(row.person) for row in rows if row.subject)
@@ -68,9 +68,9 @@ class Traces:
         return self.hashes.get(FACE_V1, frozenset())
 
     def needs_same_alignment(self, dataset: Dataset) -> bool:
-        """Whether some of these photos can be recognised in `dataset` by their face hashes alone."""
-        kinds = {kind for kind, own in self.hashes.items() if own}
-        return bool(kinds) and (FACE_V1 in kinds or kinds == {FACE} or PHOTO not in dataset.hash_kinds)
+        """Whether only face hashes can recognise many of these photos in `dataset`, as in earlier releases."""
+        faces, photos, scenes = (len(self.hashes.get(kind, ())) for kind in (FACE_V1, PHOTO, SCENE))
+        return 0.95 * faces > (photos + scenes if PHOTO in dataset.hash_kinds else 0)
 
     def named_in(self, dataset: Dataset, kind: str) -> Mask:
         ids = self.people.get(kind, frozenset())
