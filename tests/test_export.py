@@ -70,6 +70,8 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     status, _, err = faceage("export", f"--model={demo_run(config)}", f"--format={kind}", f"--out={tmp_path}/model")
     assert status == 0, err
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]
+    weights = (demo_run(config) / "model/model.safetensors").stat().st_size
+    assert (tmp_path / "model").stat().st_size < 1.2 * weights + 100_000  # Each platform's form shares them.
     run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
     faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)

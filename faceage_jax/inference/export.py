@@ -16,8 +16,8 @@ from faceage_jax import files
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import resize
+from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
-from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import model_with
 from faceage_jax.stored.model_folder import SavedModel
@@ -58,7 +58,7 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
         # Two batch sizes check that the size is not fixed.
         got = [np.concatenate(parts) for parts in zip(reloaded(images[:1]), reloaded(images[1:]), strict=True)]
         # The expected intervals start from the file's own distribution, because a quantile magnifies rounding errors.
-        expected = *jax.device_get(jax.jit(estimate)(arrays, images)), *_calibrated(model, Estimate(*got[:2]))
+        expected = *jax.device_get(target.jit(estimate)(arrays, images)), *_calibrated(model, Estimate(*got[:2]))
     gaps = np.array([np.abs(ours - theirs).max() for ours, theirs in zip(got, expected, strict=True)])
     in_years = np.isin(output_names(model), _IN_YEARS)
     years, chance = float(gaps[in_years].max()), float(gaps[~in_years].max())
@@ -117,7 +117,9 @@ def _terms(model: SavedModel) -> str:
 def _stablehlo(function: Function, model: SavedModel) -> tuple[bytes, Function]:
     res = model.architecture.res
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), res, res, 3), np.uint8)
-    content = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(images).serialize()
+    forms = {"cpu": target.traced_for(function, "cpu"), "default": target.traced_for(function, "portable")}
+    on_any_platform = jax.jit(lambda images: jax.lax.platform_dependent(images, **forms))
+    content = jax.export.export(on_any_platform, platforms=("cpu", "cuda", "tpu"))(images).serialize()
     # JAX has no field for metadata. Its FlatBuffer is read by offsets from the start, so a last line is harmless.
     content += f"\n{json.dumps(_metadata(model) | {'jax_version': jax.__version__})}\n".encode()
     return bytes(content), jax.export.deserialize(content).call
@@ -130,7 +132,7 @@ def _onnx(function: Function, model: SavedModel) -> tuple[bytes, Function]:
     except ImportError as error:
         raise UserError('ONNX export needs an extra. In the checkout, run: pip install ".[onnx]"') from error
     res = model.architecture.res
-    with grouped_conv.native_only(), jax.numpy_rank_promotion("allow"):  # The converter relies on broadcasting.
+    with target.tracing_for("portable"), jax.numpy_rank_promotion("allow"):  # The converter relies on broadcasting.
         graph = jax2onnx.to_onnx(
             function,
             [jax.ShapeDtypeStruct(("batch", res, res, 3), np.uint8)],

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -78,6 +79,8 @@ class _Loop:
             workdir, self.steps, self.config.batch, settings.log_steps, settings.profile_steps, callback
         )
         self.in_flight: collections.deque[Any] = collections.deque()
+        # The newest batches' features for the head. They are merged only when needed, which saves a gather a step.
+        self.unmerged = collections.deque[Any](maxlen=math.ceil(self.head.refit_samples / self.config.batch))
         self.freed_memory = allocator.FreedMemory()
 
     def run(self) -> Fitted:
@@ -91,10 +94,11 @@ class _Loop:
             contextlib.ExitStack() as after_first_step,
         ):
             for step, batch in self.monitor.timed_input(sent):
-                self.state, *report = self.compiled.train(
+                self.state, logs, request, *newest = self.compiled.train(
                     self.state, batch, requests[self.requests.current()], constants
                 )
-                self.in_flight.append(report)
+                self.in_flight.append((logs, request))
+                self.unmerged.extend(newest)
                 if step == self.steps.start:  # Until now there was nothing to save.
                     after_first_step.enter_context(self.requests.deferring_ctrl_c())
                 self._after_step(step + 1)
@@ -150,7 +154,12 @@ class _Loop:
             highest = max(highest, int(request))
         return highest
 
+    def _merge_recent(self) -> None:
+        while self.unmerged:
+            self.state = self.state._replace(recent=self.compiled.remember(self.state.recent, self.unmerged.popleft()))
+
     def _refit(self) -> None:
+        self._merge_recent()
         weights, recent = self.state.weights, self.state.recent
         if recent and self.progress.step < self.steps.stop:
             state = self.compiled.refit_on_recent(weights, recent)
@@ -196,6 +205,7 @@ class _Loop:
         return _by_path({"latest": self.state, "best": self.best})
 
     def _save(self) -> None:
+        self._merge_recent()
         arrays = self._weights()
         arrays |= self.picked._asdict() if len(self.job.val) else {}
         self.checkpoints.save(self.progress.step, Checkpoint(arrays, dataclasses.asdict(self.progress)))
