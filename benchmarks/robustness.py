@@ -22,6 +22,7 @@ from faceage_jax.data.dataset import data_root, open_dataset
 from faceage_jax.experiments.score_model import split_for
 from faceage_jax.faces.align import similarity
 from faceage_jax.faces.decode import Rgb, read_photo
+from faceage_jax.stored import model_folder
 
 BANDS = (0, 4, 18, 60)  # Where each band of ages starts.
 Change = Callable[[Rgb, Face, np.random.Generator], Rgb]
@@ -129,8 +130,9 @@ def main() -> None:
     parser.add_argument("--animals", help="a folder of photos without a person, in which the detector finds a face")
     parser.add_argument("--kinds", nargs="*", choices=CHANGES, default=list(CHANGES))
     args = parser.parse_args()
-    estimator, dataset = AgeEstimator.load(args.model), open_dataset(args.dataset, data_root())
-    chosen = np.random.default_rng(0).permutation(split_for(estimator.model, dataset)[0]["test"])[: args.photos]
+    model, dataset = model_folder.load(args.model), open_dataset(args.dataset, data_root())
+    estimator = AgeEstimator(model)
+    chosen = np.random.default_rng(0).permutation(split_for(model, dataset)[0]["test"])[: args.photos]
     photos = [read_photo(args.folder / dataset.rows[row].path) for row in chosen]
     clean, ages = largest(estimator, photos), dataset.labels[chosen].mean(1).tolist()
 
