@@ -1,4 +1,4 @@
-"""From one photo to the aligned face that its label belongs to."""
+"""Finds the face that a photo's label belongs to, and aligns and hashes it."""
 
 import dataclasses
 import math
@@ -36,7 +36,7 @@ class Cutter:
 
     def _cut(self, photo: Photo, pixels: decode.Rgb) -> Cut:
         alignment, row, landmarks = self.description.alignment, photo.row, None
-        boxed = _within(pixels, Box(*photo.box)) if photo.box else pixels
+        boxed = _within(pixels, photo.box) if photo.box else pixels
         if alignment.method == "auto":
             landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
             row = dataclasses.replace(row, face_found=landmarks is not None)
@@ -48,14 +48,14 @@ class Cutter:
 
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
         assert self.detector
-        box = photo.box and Box(*photo.box)
+        box = photo.box
         found = choose.faces_in_box(self.detector, pixels, box) if box else self.detector.main_faces(pixels)
         if self.description.public:  # A published test part never shrinks.
             return choose.most_central(found, pixels).landmarks if found else None
         if not found and box:
-            raise BadLabel("no face found in the box (boxes are in pixels of the photo as EXIF turns it)")
+            raise BadLabel("no face found in the box (boxes are in pixels, after the EXIF rotation)")
         if not found:
-            raise BadLabel("no face found (--align=none takes photos as they are)")
+            raise BadLabel("no face found (--align=none uses photos without detecting faces)")
         if not (faces := [face for face in found if face.human]):
             raise BadLabel(quality.NOT_HUMAN)
         if box:
@@ -63,7 +63,7 @@ class Cutter:
         else:
             face = faces[0] if photo.row.age is None else choose.clearly_dominant(faces)
         if face is None:
-            raise BadLabel(f"ambiguous ({len(faces)} faces and none dominates; crop or box the labelled one)")
+            raise BadLabel(f"ambiguous ({len(faces)} faces of similar size; crop the photo, or give the face's box)")
         return face.landmarks
 
 

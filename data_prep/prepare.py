@@ -1,4 +1,4 @@
-"""Preparing a data set: what both `faceage prepare` and `faceage_jax.prepare` call."""
+"""Checks the arguments of `faceage prepare` and `faceage_jax.prepare`, and runs the reader."""
 
 import dataclasses
 import numbers
@@ -52,9 +52,9 @@ def prepare(
     columns: Mapping[str, str | None] | None = None,
     unlabelled: bool = False,
 ) -> Prepared:
-    """Aligns the faces of `source` and stores them as a data set, unless that is there already.
+    """Aligns the faces of `source` and stores them as a data set, unless it is already up to date.
 
-    `columns` maps roles to column names. None for a name says that no column has the role.
+    `columns` maps roles to column names. A name of None means that no column has that role.
     """
     kinds, given = [*OWN_READERS, *PUBLIC_READERS], checked(columns)
     if kind not in kinds:
@@ -62,7 +62,7 @@ def prepare(
     if kind in PUBLIC_READERS and (given or unlabelled):
         raise UserError(f"{kind} has its own labels. --columns and --unlabelled are for the kinds csv and folders.")
     if given.get("path") == "" or (unlabelled and any(map(given.get, ("age", "born", "taken")))):
-        raise UserError("--columns cannot leave out the path, nor name ages together with --unlabelled.")
+        raise UserError("--columns must keep a path column, and cannot name an age column with --unlabelled.")
     if align not in ("auto", "none"):
         raise UserError(f"align is {align!r}. Choose auto or none.")
     if not isinstance(max_bad_percent, numbers.Real) or not 0 <= float(max_bad_percent) <= 100:
@@ -75,11 +75,11 @@ def prepare(
 
     name = name or {"csv": path.stem, "folders": os.path.basename(os.path.abspath(path))}.get(kind, kind)
     if name == demo.NAME:
-        raise UserError("The name demo is taken by the drawn faces. Choose another with --name.")
+        raise UserError("The name demo is reserved for the synthetic data set. Choose another with --name.")
     folder = dataset.folder_of(name, root)
     if printable(str(folder)) != str(folder):
         raise UserError(
-            f"Shards need a UTF-8 path, unlike {printable(str(folder))}. Pass another --name or --data_dir."
+            f"{printable(str(folder))} is not a UTF-8 path, which shards need. Pass another --name or --data_dir."
         )
     listed = PUBLIC_READERS[kind](path) if kind in PUBLIC_READERS else OWN_READERS[kind](path, given, unlabelled)
     return Prepared(name, folder, store(listed, folder, Alignment(align), detector_path, float(max_bad_percent)))

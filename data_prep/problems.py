@@ -1,4 +1,4 @@
-"""Telling of the photos that are left out, and judging whether they are too many."""
+"""Reports the photos that are left out, and refuses a source with too many of them."""
 
 import collections
 import logging
@@ -29,7 +29,7 @@ class Problems:
             line = ": ".join(filter(None, (problem.where, problem.path, problem.reason)))
             log.warning("Left out %s", printable(line)[:_LONGEST_LINE])
         elif self._faults[kind] == _SHOWN_OF_A_KIND + 1:
-            log.warning("Left out more as %r; those are only counted here.", kind)
+            log.warning("More photos are left out as %r. They are counted, but not listed here.", kind)
 
     def refuse_if_too_many(self) -> None:
         bad = self._faults.total()
@@ -40,6 +40,6 @@ class Problems:
             first = next(problem for problem in self.found if not problem.expected)
             raise UserError(
                 f"{bad:,} of {wanted:,} photos are unusable ({list_counts(self._faults)}); the limit is "
-                f"{self._max_bad_percent:g}%. Nothing was stored. Mend them, starting with "
-                f"{printable(first.where or first.path)}, or raise --max_bad_percent to go on without them."
+                f"{self._max_bad_percent:g}%. Nothing was stored. Fix them, starting with "
+                f"{printable(first.where or first.path)}, or raise --max_bad_percent to continue without them."
             )

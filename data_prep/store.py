@@ -1,4 +1,4 @@
-"""From a reader's list of photos to a stored data set."""
+"""Turns a reader's list of photos into a stored data set."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import cv2
 import tqdm
 from etils import epath
 
-from faceage_jax import files, parallel
+from faceage_jax import errors, files, parallel
 from faceage_jax.data import dataset, shards
 from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import PhotoGraph
@@ -23,26 +23,25 @@ from faceage_jax.faces import decode
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
 
-# Change it with anything that changes the stored faces, so that `prepare` runs again.
+# Raise this with any change to decoding, detection or alignment, so that `prepare` replaces stale faces.
 _PREPARATION = 2
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
+@errors.shared
 @contextlib.contextmanager
 def _opencv_on_one_thread() -> Iterator[None]:
-    """Each core has a photo of its own. The caller's settings come back, including one that the detector changes."""
-    threads, level = cv2.getNumThreads(), cv2.utils.logging.getLogLevel()
+    """Each core already works on its own photo."""
+    threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
         yield
     finally:
         cv2.setNumThreads(threads)
-        cv2.utils.logging.setLogLevel(level)
 
 
-@_opencv_on_one_thread()
 def store(
     source: Source, folder: epath.Path, alignment: Alignment, detector_path: str | None, max_bad_percent: float
 ) -> dict[str, Any]:
@@ -72,7 +71,8 @@ def store(
                 hashes.append(cut.hashes)
                 yield cut.jpeg
 
-        shards.write_shards(target, jpegs(), len(photos))
+        with _opencv_on_one_thread():
+            shards.write_shards(target, jpegs(), len(photos))
         problems.refuse_if_too_many()
         table = {kind: near_copies.as_hashes([own[kind] for own in hashes]) for kind in hashes[0]}
         for kind, column in table.items():
@@ -81,8 +81,7 @@ def store(
 
     with files.locked(folder / ".lock", busy=f"Another `prepare` is writing {folder}. Wait for it to end."):
         stored = dataset.read_manifest(folder)
-        same = stored and (stored["source_fingerprint"], stored["description"]) == (source_fingerprint, description)
-        if stored and same and summary.is_whole(stored["summary"]):
+        if stored and (stored["source_fingerprint"], stored["description"]) == (source_fingerprint, description):
             # The limit may be stricter now than when the faces were cut.
             for left_out in stored["summary"]["left_out"][sum(not known.expected for known in problems.found) :]:
                 problems.add(Problem(*left_out))
@@ -91,7 +90,11 @@ def store(
             dataset.remove_unused_shards(folder, stored["shards"])
             return stored["summary"]
         if (folder / "dataset.json").exists():
-            log.info("%s is %s, and is replaced once this succeeds.", folder, "out of date" if stored else "damaged")
+            log.info(
+                "%s is %s, and will be replaced if this command succeeds.",
+                folder,
+                "out of date" if stored else "damaged",
+            )
         return dataset.publish(folder, description, source_fingerprint, write)["summary"]
 
 

@@ -1,38 +1,13 @@
-"""The counts that `prepare` ends with."""
+"""The summary that `prepare` stores and prints."""
 
 import collections
 from collections.abc import Mapping
-from typing import Any, TypedDict
-
-import msgspec
+from typing import Any
 
 from faceage_jax import wording
 from faceage_jax.data.dataset import Row
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data_prep.source import Problem, Source, printable
-
-
-class _Summary(TypedDict):
-    kept: int
-    dropped: dict[str, int]
-    left_out: list[tuple[str, str, str]]
-    no_face: list[str]
-    duplicate_groups: int
-    duplicate_files: int
-    duplicate_groups_disagreeing: int
-    people: int | None
-    ages: str
-    parts: dict[str, int]
-    columns: dict[str, str]
-    notes: list[str]
-
-
-def is_whole(stored: dict[str, Any]) -> bool:
-    try:
-        msgspec.convert(stored, _Summary)
-    except msgspec.ValidationError:
-        return False
-    return True
 
 
 def short_reason(problem: Problem) -> str:
@@ -43,9 +18,9 @@ def list_counts(counts: Mapping[str, int]) -> str:
     return "; ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def summarise(rows: list[Row], same: PhotoGraph, problems: list[Problem], source: Source) -> dict[str, Any]:
+def summarise(rows: list[Row], graph: PhotoGraph, problems: list[Problem], source: Source) -> dict[str, Any]:
     by_picture = collections.defaultdict(list)
-    for index, picture in enumerate(same.picture.tolist()):
+    for index, picture in enumerate(graph.picture.tolist()):
         by_picture[picture].append(index)
     copies = [group for group in by_picture.values() if len(group) > 1]
     labels = [(row.age, row.age_to) for row in rows]
@@ -68,7 +43,7 @@ def summarise(rows: list[Row], same: PhotoGraph, problems: list[Problem], source
 
 def _ages(rows: list[Row]) -> str:
     if rows[0].age is None:
-        return "none: unlabelled"
+        return "none (unlabelled)"
     lows, highs = zip(*(row.label for row in rows), strict=True)
     ranges = sum(row.age_to is not None for row in rows)
     detail = f"{ranges:,} of them as ranges" if ranges else f"mean {sum(lows) / len(lows):.1f}"
@@ -90,7 +65,7 @@ def describe(summary: dict[str, Any]) -> str:
         ("dropped", f"{sum(dropped.values()):,}" + (f" ({list_counts(dropped)})" if dropped else "")),
         ("no face found", no_face and f"{len(no_face):,}, kept centre-cropped: {wording.some_of(no_face, 3)}"),
         ("duplicates", duplicates),
-        ("people", f"{summary['people']:,}" if summary["people"] else "unknown: splits are by photo"),
+        ("people", f"{summary['people']:,}" if summary["people"] else "unknown, so splits are by photo"),
         ("ages", summary["ages"]),
         ("split", list_counts(summary["parts"]) or "none given"),
         *(("note", note) for note in summary["notes"]),

@@ -72,7 +72,8 @@ def test_too_many_bad_rows_store_nothing(prepare, tmp_path, bad):
     table = write_photo_table(tmp_path)
     append(table, *[f"{bad},3,x"] * 4)
     status, _, err = prepare(table)
-    assert (status, "4 of 40 photos are unusable" in err) == (2, True)
+    assert status == 2
+    assert "4 of 40 photos are unusable" in err
     assert not snapshot(tmp_path / "data")
     assert prepare(table, "--max_bad_percent=10")[0] == 0
 
@@ -216,7 +217,8 @@ def test_names_that_are_not_utf_8(faceage, tmp_path):
     (tmp_path / f"photos/30/{name}/{name}2.jpg").touch()
     flags = "--align=none", f"--data_dir={tmp_path}/data", "--columns=subject=folder2", "--max_bad_percent=50"
     status, _, err = faceage("prepare", "folders", tmp_path / "photos", *flags)
-    assert (status, r"Ren\xe92.jpg" in err) == (0, True)
+    assert status == 0, err
+    assert r"Ren\xe92.jpg" in err
     assert [(row.path, row.subject) for row in opened(tmp_path).rows] == [(f"30/{name}/{name}.jpg", r"Ren\xe9")]
 
 

@@ -13,7 +13,7 @@ from faceage_jax import UserError
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Dataset, Description, Row
 from faceage_jax.data.leakage import near_copies, training_sets
-from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.graph import PhotoGraph, person_folds
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol, Split
@@ -234,3 +234,17 @@ def test_a_set_that_cannot_be_used_is_refused():
         joined(data_set("main", MAIN), data_set("bare", [photo("d", age=None)]))
     with pytest.raises(UserError, match=r"whole is not aligned.*--align=auto"):
         joined(data_set("main", MAIN), data_set("whole", [photo("d")], alignment=Alignment("none")))
+
+
+def test_numbers_that_an_additional_set_ties_to_the_main_set_count_for_a_teacher():
+    source = data_set("source", [photo("x", "3")], "fgnet")
+    main, more = data_set("main", MAIN), data_set("more", [photo("a", "1", saved=1)], "fgnet")
+    assert not joined(main).known_to(trained_on(source)).trained.any()
+    assert joined(main, more).known_to(trained_on(source)).trained.tolist() == [False, False, True]
+
+
+@given(st.lists(st.integers(0, 30), min_size=1), st.integers(2, 6))
+def test_folds_keep_each_person_whole_and_differ_by_one_person_at_most(people, count):
+    pairs = set(zip(people, person_folds(np.array(people), count).tolist(), strict=True))
+    assert len(pairs) == len(set(people))
+    assert np.ptp(np.bincount([fold for _, fold in pairs], minlength=count)) <= 1

@@ -36,7 +36,7 @@ class Augmentation:
     def __call__(self, face: Rgb, res: int, random: np.random.Generator, tight: Box | None = None) -> Rgb:
         """`tight` is None where the face's place in the picture is not known."""
 
-        def happens(probability: float) -> bool:  # A change that is off draws nothing, and so moves no other.
+        def happens(probability: float) -> bool:  # A disabled change uses no random number.
             return probability > 0 and random.random() < probability
 
         face = with_crop_margin(face, res)

@@ -1,7 +1,7 @@
-"""A prepared data set: a row of labels for each face, and where it lives.
+"""A prepared data set, which has a row of labels for each face, and its files.
 
-<data_dir>/<name>/dataset.json     names the current shards; written last, so never half a data set
-<data_dir>/<name>/shards-<id>/     index.json, and the faces as a TFDS data set
+<data_dir>/<name>/dataset.json     names the current shards; it is written last
+<data_dir>/<name>/shards-<id>/     index.json, perceptual hashes, and the faces as a TFDS data set
 
 Shards in a bucket are read from a copy in the local cache.
 """
@@ -56,13 +56,13 @@ class Row:
 
     @property
     def person(self) -> str:
-        """Who this is. Without a subject, each distinct photo counts as someone else."""
+        """The person's normalised id. Without a subject, each distinct photo counts as another person."""
         return subject_key(self.subject) if self.subject else self.digest
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """What holds for a whole data set."""
+    """The properties of a whole data set."""
 
     kind: str
     protocol: str  # The one it is usually scored under.
@@ -89,7 +89,7 @@ class Damaged(UserError):
 
 
 class Hold:
-    """While this object lives, `prepare` leaves these shards in place. Any number of readers can have one."""
+    """A shared lock on shards, which keeps `prepare` from removing them while this object lives."""
 
     def __init__(self, shards: epath.Path) -> None:
         import fcntl  # Windows has none, and prediction imports this module.
@@ -152,7 +152,7 @@ def open_dataset(name: str, root: epath.Path) -> Dataset:
 
 
 def _cached(folder: epath.Path, manifest: Manifest) -> tuple[epath.Path, Hold]:
-    """A copy of a bucket's shards on this host. Only files that it lacks, or that have changed in it, are fetched."""
+    """Copies a bucket's shards to this host. Only missing or damaged files are fetched."""
     home, shards = buckets.cache() / f"{folder.name}-{files.fingerprint(str(folder))}", manifest["shards"]
 
     def is_sound(name: str) -> bool:
@@ -174,7 +174,7 @@ def _cached(folder: epath.Path, manifest: Manifest) -> tuple[epath.Path, Hold]:
 
 
 def read_manifest(folder: epath.Path) -> Mapping[str, Any] | None:
-    """The manifest, if `folder` has a data set and none of its files is damaged."""
+    """Returns the manifest, or None if the data set is missing or any of its files is damaged."""
     try:
         manifest, _, _hold = _load(folder)
         for _ in parallel.map_in_threads(functools.partial(_read_checked, folder, manifest), manifest["checksums"]):
@@ -204,7 +204,7 @@ def _load(folder: epath.Path) -> tuple[Manifest, list[Row], Hold]:
 
 
 def _from_version_1(manifest: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Row], Row]]:
-    """Today's manifest, and what turns a row into today's. Version 1 labelled an age group by its index."""
+    """Returns the migrated manifest and a function that migrates a row. Version 1 stored a group's index as the age."""
     description = manifest["description"]
     groups = description["scale"]["groups"]
     description = description | {"groups": groups, "public": description["kind"] != "csv"}
@@ -246,7 +246,7 @@ def publish(
     source_fingerprint: str,
     write: Callable[[epath.Path], tuple[list[Row], dict[str, Any]]],
 ) -> Manifest:
-    """Has `write` fill new shards and return their rows and a summary, then makes them the data set.
+    """Makes new shards the data set. `write` fills them, and returns their rows and a summary.
 
     The caller holds the folder's lock. Until the last step the old data set, if any, stays whole.
     """
@@ -279,14 +279,14 @@ def publish(
 
 
 def remove_unused_shards(folder: epath.Path, current: str) -> None:
-    """The caller holds the folder's lock."""
+    """Removes the old shards that no process reads. The caller holds the folder's lock."""
     import fcntl
 
     for old in _shard_folders(folder):
         if old.name == current:
             continue
         if files.is_bucket(folder):
-            log.info("A bucket can't tell whether a job still uses %s. Remove it once none does.", old)
+            log.info("A job may still use the old shards in %s. Remove them when no job does.", old)
             continue
         try:
             with open(old / _INDEX, "ab") as index:  # For writing, or NFS grants no exclusive lock.
@@ -317,7 +317,7 @@ def _inherited(folder: epath.Path, description: Description, rows: list[Row], ch
 
 
 def _fingerprint(description: Description, rows: Iterable[Row]) -> str:
-    """Exact ages hash as in version 1, so a set that is rebuilt from nothing still resumes its runs."""
+    """Hashes the photos, labels and settings. Stored runs hold the result, so its form must not change."""
     settings = dataclasses.asdict(description)
     del settings["groups"], settings["public"]  # They follow from the kind and the labels.
     labels = [

@@ -1,4 +1,4 @@
-"""What cameras, scanners and croppers do to a face, each at a random strength. Sizes are shares of the picture."""
+"""Degradations of a training face, each at a random strength. Sizes are shares of the picture."""
 
 import cv2
 import numpy as np
@@ -12,7 +12,7 @@ _PAPER = np.array([1.08, 0.97, 0.78])  # The tint of an old print.
 
 
 def low_resolution(picture: Rgb, random: Generator) -> Rgb:
-    """As if the face had been 24 to 96 px wide."""
+    """Shrinks the picture to 24-96 px and enlarges it again."""
     side = min(len(picture), round(24 * 4 ** random.random()))
     return resize(resize(picture, side), len(picture))
 
@@ -23,13 +23,13 @@ def blurred(picture: Rgb, random: Generator) -> Rgb:
 
 
 def darkened(picture: Rgb, random: Generator) -> Rgb:
-    """A sensor's noise does not fall with the light."""
+    """Lowers the brightness and adds sensor noise."""
     noise = random.standard_normal(picture.shape, np.float32) * random.uniform(0, 4)
     return _as_pixels(picture * np.float32(random.uniform(0.25, 0.8)) + noise)
 
 
 def sepia(picture: Rgb, random: Generator) -> Rgb:
-    """A print that has yellowed and faded."""
+    """Imitates an old print that has yellowed and faded."""
     grey, fade = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), random.uniform(0, 0.35)
     levels = np.arange(256)[:, None] * (1 - fade) + fade * 160
     return _as_pixels(levels * _PAPER ** random.uniform(0.3, 1.3))[grey.astype(np.intp)]
@@ -44,7 +44,7 @@ def compressed(picture: Rgb, random: Generator) -> Rgb:
 
 
 def with_other_surroundings(face: Rgb, tight: Box, random: Generator) -> Rgb:
-    """Outside about `tight`: black, as aligning leaves it around a cropped face, or soft patches of colour."""
+    """Replaces what lies outside `tight` with black, as around an aligned tight crop, or with patches of colour."""
     inward = random.uniform(0, 0.08, 4) * (1, 1, -1, -1)
     left, top, right, bottom = (np.add(tight, inward).clip(0, 1) * len(face)).round().astype(int)
     patches = random.uniform(0, 255, (5, 5, 1)) * random.uniform(0.7, 1, (5, 5, 3)) * (random.random() < 0.7)

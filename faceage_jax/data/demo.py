@@ -1,4 +1,4 @@
-"""Drawn faces whose look depends on age. They exercise the code, and say nothing about real faces."""
+"""The demo data set: synthetic faces whose look depends on age. They test the code, and nothing else."""
 
 import logging
 from typing import Any
@@ -55,7 +55,7 @@ def _write(folder: epath.Path) -> tuple[list[dataset.Row], dict[str, Any]]:
 
 
 def draw_face(age: float, person: int, photo: int) -> Rgb:
-    """With age the head lengthens, the eyes shrink, the hair greys and recedes, and lines appear."""
+    """Draws a face. With age the head lengthens, the eyes shrink, the hair turns grey, and lines appear."""
     looks, scene = np.random.default_rng([1, person]), np.random.default_rng([2, photo])
     grown, old = min(age / 20, 1.0), age / 80
     skin = np.array([235, 190, 160]) * looks.uniform(0.5, 1.05)

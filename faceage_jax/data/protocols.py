@@ -1,6 +1,6 @@
-"""Protocols: from a data set's labels to training, validation and test rows.
+"""Evaluation protocols, which divide a data set into training, validation and test rows.
 
-A split depends on who is in the photos, on their ages and on their bytes. No seed, name or path moves it.
+A split depends on who is in the photos, on their ages and on their bytes. It depends on no seed, name or path.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ PROTOCOLS = ("holdout", "kfold", "lopo", "official", "random", "all")
 K_FOLDS = 5
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
-VALIDATION_PEOPLE = 10  # What calibration needs; granted while it takes no more than a fifth.
+VALIDATION_PEOPLE = 10  # Calibration needs this many. They validate if that is no more than a fifth.
 
 # Why a photo is in no part.
 COPY = "copy"
@@ -42,12 +42,11 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Known:
-    """The rows of people whom an earlier model knows."""
+    """The rows of the people whom a source model has seen."""
 
     trained: Mask  # They can neither validate nor test.
-    seen: Mask  # Those, and the people who chose its epoch. They cannot test.
+    seen: Mask  # They, and the people whom it validated on. None of them can be tested.
     notes: tuple[str, ...] = ()
-    tied: frozenset[str] = frozenset()  # The kinds of data set whose numbers were taken for these people's.
 
     @classmethod
     def nobody(cls, rows: int) -> "Known":
@@ -66,7 +65,7 @@ class Protocol:
         validation_share: float | None = None,
         taught: bool = False,
     ) -> None:
-        """With `taught`, photos need no label."""
+        """With `taught`, a teacher supplies the targets, so photos need no label."""
         if validation_share is not None and validation_share > 0.5:
             raise UserError(f"validation_share is {validation_share}. Set it from 0 to 0.5.")
         self.name, self.same, self.has_subjects = name, same, all(row.subject for row in rows)
@@ -92,7 +91,7 @@ class Protocol:
             raise UserError(f"There is no fold {fold}: protocol {self.name} has {folds} on this data set.")
 
     def tested(self, known: Known) -> Split:
-        """The photos that some fold tests."""
+        """Marks as "test" every photo that some fold tests."""
         parts, tested = np.where(self._dropped == "", "train", self._dropped), np.concatenate(self._tests)
         parts[tested] = np.where(known.seen[tested], SEEN, "test")
         return Split(parts)
@@ -121,7 +120,7 @@ class Protocol:
         return Split(parts)
 
     def leaked_share(self, split: Split) -> float | None:
-        """Of test photos whose person is in training or validation; None without subjects."""
+        """The share of test photos whose person also trains or validates. It is None without subject ids."""
         used, test = np.concatenate([split["train"], split["val"]]), split["test"]
         return float(_like(self.people, used)[test].mean()) if self.has_subjects and len(test) else None
 
@@ -176,14 +175,14 @@ class Protocol:
         return _share(people, self._share) if self._share else 0
 
     def _over_the_ages(self, shuffled: list[Indices], count: int) -> list[Indices]:
-        """One person from each of `count` equal slices of the people, lined up by age."""
+        """Draws one person from each of `count` equal strata of age."""
         if not (count := min(count, len(shuffled))):
             return []
         by_age = np.argsort([self._ages[photos].mean() for photos in shuffled], kind="stable")
         return [shuffled[places.min()] for places in np.array_split(by_age, count)]
 
     def _by_person(self, rows: Indices, salt: str) -> list[Indices]:
-        """Each person's photos, with the people in an order that only their ids and the salt decide."""
+        """Groups the rows by person, in an order that only the ids and the salt decide."""
         rows = rows[np.argsort(self.people[rows], kind="stable")]
         people = np.split(rows, np.flatnonzero(np.diff(self.people[rows])) + 1) if len(rows) else []
         return sorted(people, key=lambda photos: _shuffled(salt, self._name(photos)))
@@ -195,7 +194,7 @@ class Protocol:
 def unusable(
     rows: Sequence[Row], same: PhotoGraph | None, public: bool, taught: bool = False
 ) -> Shaped[np.ndarray, " rows"]:
-    """Why each row is of no use to any part, or "". With `same`, one copy of a picture stays if their labels agree."""
+    """For each row, why no part can use it, or "". With `same`, surplus copies of a picture are unusable too."""
     reasons = [
         NO_LABEL if row.age is None and not taught else "" if row.face_found or public else NO_FACE for row in rows
     ]
@@ -208,7 +207,7 @@ def unusable(
 
 
 def surplus(pictures: Codes, labels: Ranges) -> Mask:
-    """All copies of a picture but one, which has a label if any has. Where their labels disagree, all of them."""
+    """Marks all copies of a picture but one, preferring a labelled one. If their labels disagree, it marks all."""
     labelled = ~np.isnan(labels[:, 0])
     order = np.argsort(~labelled, kind="stable")
     distinct, first = np.unique(pictures[order], return_index=True)

@@ -5,8 +5,6 @@ import functools
 import io
 import itertools
 import math
-import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -57,17 +55,17 @@ class AlignedFaces(tfds.core.dataset_builder.ShardBasedBuilder, skip_registratio
 
 
 def write_shards(folder: epath.Path, jpegs: Iterable[bytes], at_most: int) -> None:
-    with _quiet_tfds(), tempfile.TemporaryDirectory() as scratch:
-        # TFDS uses its folder's path as a glob pattern, so it gets a link with a plain name.
-        os.symlink(folder.resolve(), link := epath.Path(scratch) / "shards")
+    """`folder` must come from `files.filling`, because TFDS uses its path as a glob pattern."""
+    with _quiet_tfds():
         # One more than can come, so that `jpegs` always runs to its end.
-        builder = AlignedFaces(link, jpegs, at_most + 1)
+        builder = AlignedFaces(folder, jpegs, at_most + 1)
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
 
+@errors.shared
 @contextlib.contextmanager
 def _quiet_tfds() -> Iterator[None]:
-    """TFDS draws bars, and announces itself on standard output."""
+    """Hides the progress bars and the messages that TFDS prints."""
     with contextlib.ExitStack() as undo:
         if tfds.core.utils.tqdm_utils._active:
             tfds.disable_progress_bar()
@@ -98,6 +96,8 @@ def _open(folder: epath.Path) -> Any:
         # By folder, never by name: a lookup by name can go to Google Cloud Storage.
         builder = tfds.builder_from_directory(folder / AlignedFaces.name / str(AlignedFaces.VERSION))
         return builder.as_data_source("faces")
+    except (TypeError, AttributeError, NameError, ImportError):
+        raise
     except Exception as error:  # TFDS passes on whatever its JSON and protobuf parsers raise.
         raise _damaged(folder, error) from error
 

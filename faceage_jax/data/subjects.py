@@ -1,4 +1,4 @@
-"""Telling from ids, as people type them and spreadsheets save them, who is who."""
+"""Normalises subject ids, which people and spreadsheets spell in many ways."""
 
 import decimal
 import functools
@@ -33,7 +33,7 @@ def subject_key(subject: str) -> str:
 
 
 def is_a_name(subject: str) -> bool:
-    """Two data sets do not share such an id by chance, as they do a number."""
+    """Whether the id has a letter. Unlike a number, two data sets do not share such an id by chance."""
     return any(map(str.isalpha, subject_key(subject)))
 
 

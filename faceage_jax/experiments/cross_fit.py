@@ -1,10 +1,11 @@
-"""Calibrating without setting anyone aside: each fifth of the people is estimated by a model of the others."""
+"""Cross-fitting: estimates each fold of the training people with a model of the others, to calibrate on."""
 
 import logging
 
 import numpy as np
 from etils import epath
 
+from faceage_jax.data.leakage.graph import person_folds
 from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import mesh
 from faceage_jax.experiments.plan import Plan
@@ -18,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 def held_out(plan: Plan, split: Split, workdir: epath.Path) -> tuple[Indices, Examined]:
-    """The main set's training rows that the source model does not know, and their estimates."""
+    """Returns the main set's training rows that no source model trained on, and their out-of-fold estimates."""
     train, parts = split["train"], plan.config.cross_fit
     rows = np.intersect1d(train, np.flatnonzero(~plan.known.trained))
-    part = np.unique(plan.protocol.same.person[rows], return_inverse=True)[1] % parts
+    part = person_folds(plan.protocol.same.person[rows], parts)
     held = [rows[part == number] for number in range(parts)]
     held = [own for own in held if 0 < len(own) < len(train)]
     estimates = [examine_rows(plan.architecture, {}, plan.pipeline, rows[:0])]

@@ -1,4 +1,4 @@
-"""Where a run's weights start: chance, published weights, or a model trained before."""
+"""A run's initial weights, which are random, published, or those of a trained model."""
 
 import functools
 import logging
@@ -54,7 +54,7 @@ class StartingPoint:
 
     @functools.cached_property
     def arrays(self) -> Arrays:
-        """The whole model's, before its head meets the labels."""
+        """All arrays of the model, before the head is initialised from the labels."""
         architecture, rngs = self._architecture, nnx.Rngs(self._seed)
         blank = blank_model(architecture)
         if len(self._given) == len(weights_of(blank.backbone).merged()):  # Drawing a large backbone takes seconds.
@@ -87,23 +87,25 @@ class StartingPoint:
             if alike or model.head.inherit(source):
                 log.info("The head keeps what it knows of %s.", self.trained.architecture.scale)
             else:
-                log.info("The trained model's head is of another kind or shape, so this one starts anew.")
+                log.info("The trained model's head is of another kind or shape, so a new head is initialised.")
         return learning_weights(model)
 
     @functools.cached_property
     def _given(self) -> Arrays:
-        """The backbone's arrays that owe nothing to the seed."""
+        """The backbone's arrays that do not depend on the seed."""
         if self._file:
             return pretrained.fixed_by(self._architecture, self._file[1], bool(self._published))
         return _resized_backbone(self.trained, self._architecture) if self.trained else {}
 
 
 def _weight_file(init: str, architecture: Architecture) -> tuple[str, Path] | None:
-    """Its name and place, if `init` names bare weights for the backbone."""
+    """The name and path of the file, if `init` names weights for the backbone alone."""
     published = architecture.backbone.published()
     if init in ("imagenet", "pretrained"):
         if published is None:
-            raise UserError(f"{architecture} has no ImageNet weights, nor others. Use init=random, or a larger size.")
+            raise UserError(
+                f"{architecture} has no ImageNet weights or other published ones. Use init=random, or a larger size."
+            )
         init = published.repo
     if init.endswith(".safetensors") and not (buckets.path(init).parent / model_folder.RECORD).exists():
         if not Path(init).is_file():

@@ -22,7 +22,7 @@ def write(workdir: epath.Path, datasets: Sequence[Dataset], split: Split) -> Non
 
 
 def read(workdir: epath.Path) -> Split:
-    """Whatever the file holds. The caller knows the fingerprint that it must have."""
+    """Reads the file without checking it. The caller compares its fingerprint with the stored one."""
     text = (workdir / NAME).read_bytes().decode(errors="replace") if (workdir / NAME).exists() else ""
     return Split(np.array([row.get("part") for row in csv.DictReader(io.StringIO(text, newline=""))], object))
 

@@ -1,4 +1,4 @@
-"""Finding the hashes that are nearly equal, without comparing all pairs."""
+"""Finds nearly equal hashes without comparing all pairs. Stored runs' folds depend on every number here."""
 
 import hashlib
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ Pairs = Int[np.ndarray, "pairs 2"]
 
 _HALF = 4 * SIZE  # Bits.
 _ORDERS, _NEIGHBOURS = 64, 2  # Each hash is compared with this many on each side, in each order.
-_KEY_BITS, _STEADY_BITS = 32, 128  # Keys draw on the start of each half, whose long waves change least.
+_KEY_BITS, _STEADY_BITS = 32, 128  # Keys draw on the start of each half, whose low frequencies change least.
 _BLOCK = 2048  # Rows compared at once, so that they stay in the cache.
 
 
 def near_pairs(ones: Hashes, others: Hashes | None, threshold: int) -> Pairs:
-    """The rows that are near-copies: (one, other), or within `ones` (earlier, later).
+    """Finds the pairs of rows that differ in at most `threshold` bits. Without `others`, it searches within `ones`.
 
-    Of many photos that are all alike, only enough pairs are given to connect them, or to name each of `ones`.
+    For a crowd of similar hashes it returns only enough pairs to connect them, or to name each row of `ones`.
     """
     rows, distinct, first, which = _distinct(ones)
     if others is None:
@@ -38,7 +38,7 @@ def near_pairs(ones: Hashes, others: Hashes | None, threshold: int) -> Pairs:
 
 
 def distance(ones: Hashes, others: Hashes) -> Int[np.ndarray, " photos"]:
-    """Row by row, the bits that differ, as they are or with one face mirrored."""
+    """The Hamming distance of each pair of rows, with one picture mirrored if that is closer."""
     words = np.bitwise_count(np.bitwise_xor(ones, others, order="C").view(np.uint64)).T.astype(np.int16, order="C")
     kept, inverted = words.reshape(2, SIZE // 16, -1).sum(1, np.int16)
     return kept + np.minimum(inverted, _HALF - inverted)
@@ -53,7 +53,7 @@ def _distinct(hashes: Hashes) -> tuple[Rows, Hashes, Rows, Rows]:
 
 
 def _search(ones: Hashes, others: Hashes, threshold: int) -> Pairs:
-    """Sorts by a few bits, again and again. In some order a copy agrees in those, and lands beside its original."""
+    """Sorts by many different samples of the bits. In one of those orders, a copy lands beside its original."""
     if not len(ones) or not len(others):
         return np.empty((0, 2), int)
     found = []
@@ -69,12 +69,12 @@ def _search(ones: Hashes, others: Hashes, threshold: int) -> Pairs:
 
 
 def _orders(hashes: Hashes) -> Iterator[tuple[Int[np.ndarray, " rows"], Rows]]:
-    """Sorted keys and their rows, for one choice of bits after another."""
+    """Yields the sorted keys and their rows, for one sample of the bits after another."""
     bits = np.unpackbits(np.ascontiguousarray(hashes.T), axis=0).reshape(2, _HALF, -1)
     for number in range(_ORDERS):
         # A hash shuffles alike in every version of every library.
         shuffled = np.argsort(np.frombuffer(hashlib.shake_128(bytes([number])).digest(4 * _STEADY_BITS), "<u4"))
-        mirrored = bits[1, shuffled[-1]]  # Undoing by one of its bits gives a face and its mirror image one key.
+        mirrored = bits[1, shuffled[-1]]  # XOR with this bit gives a picture and its mirror image one key.
         chosen = bits[:, shuffled[: _KEY_BITS // 2]]
         chosen[1] ^= mirrored
         keys = np.zeros(len(hashes), np.uint32)

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,50 +11,46 @@ import numpy as np
 from faceage_jax import files, wording
 from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.leakage import near_copies
-from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.graph import OWN, PhotoGraph, namespace
 from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE
 from faceage_jax.data.protocols import Indices, Known, Mask, Split
-from faceage_jax.data.subjects import is_a_name
 
-_OWN = "csv"  # Ids from any set of a user's own are kept under this one kind.
 _HASH_KEYS = {FACE_V1: "likenesses", FACE: "v2_face_hashes", PHOTO: "v2_photo_hashes", SCENE: "v2_scene_hashes"}
 
 Sets = dict[str, frozenset[str]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Traces:
-    """Enough to recognise some photos and their people, and too little to show them."""
+class Fingerprints:
+    """Hashes that recognise some photos and their people."""
 
     photos: frozenset[str] = frozenset()  # Digests of the source files.
     hashes: Sets = dataclasses.field(default_factory=dict)  # Perceptual hashes in base 64, by kind.
-    people: Sets = dataclasses.field(default_factory=dict)  # Hashed ids, by kind of data set.
+    people: Sets = dataclasses.field(default_factory=dict)  # Hashed ids, by namespace.
+
+    @classmethod
+    def of(cls, dataset: Dataset, indices: Indices) -> Self:
+        rows, hashes = [dataset.rows[index] for index in indices], {}
+        for kind in dataset.hash_kinds:
+            own = near_copies.hashes_of(dataset, kind)[indices]
+            hashes[kind] = frozenset(base64.b64encode(one.tobytes()).decode() for one in own[own.any(1)])
+        ids = frozenset(files.fingerprint(row.person) for row in rows if row.subject)
+        return cls(frozenset(row.digest for row in rows), hashes, {namespace(dataset): ids})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         hashes = {kind: frozenset(stored[key]) for kind, key in _HASH_KEYS.items() if stored.get(key)}
-        return cls(
-            frozenset(stored["photos"]), hashes, {kind: frozenset(ids) for kind, ids in stored["people"].items()}
-        )
+        people = {space: frozenset(ids) for space, ids in stored["people"].items()}
+        return cls(frozenset(stored["photos"]), hashes, people)
 
     def to_json(self) -> dict[str, Any]:
         hashes = {key: sorted(self.hashes.get(kind, ())) for kind, key in _HASH_KEYS.items()}
-        return {
-            "photos": sorted(self.photos),
-            **hashes,
-            "people": {kind: sorted(ids) for kind, ids in self.people.items()},
-        }
+        people = {space: sorted(ids) for space, ids in self.people.items()}
+        return {"photos": sorted(self.photos), **hashes, "people": people}
 
-    def plus(self, dataset: Dataset, indices: Indices) -> "Traces":
-        rows, hashes = [dataset.rows[index] for index in indices], {}
-        for kind in dataset.hash_kinds:
-            own = near_copies.hashes_of(dataset, kind)[indices]
-            hashes[kind] = frozenset(base64.b64encode(one).decode() for one in own[own.any(1)])
-        ids = frozenset(files.fingerprint(row.person) for row in rows if row.subject)
-        return self | Traces(frozenset(row.digest for row in rows), hashes, {id_space(dataset): ids})
-
-    def __or__(self, other: "Traces") -> "Traces":
-        return Traces(self.photos | other.photos, _union(self.hashes, other.hashes), _union(self.people, other.people))
+    def __or__(self, other: Self) -> Self:
+        hashes, people = _union(self.hashes, other.hashes), _union(self.people, other.people)
+        return type(self)(self.photos | other.photos, hashes, people)
 
     def shown_in(self, dataset: Dataset) -> Mask:
         """Which rows of `dataset` are one of these photos, or a near-copy of one."""
@@ -62,6 +59,13 @@ class Traces:
         theirs = {kind: near_copies.hashes_of(dataset, kind) for kind, other in near_copies.THRESHOLDS if other in ours}
         shown[near_copies.matches(theirs, ours)[:, 0]] = True
         return shown
+
+    def has_id_of(self, row: Row, space: str) -> bool:
+        """The id is also tried as it is spelt, because a stored hash cannot follow a later rule for spellings."""
+        if not (row.subject and (ids := self.people.get(space))):
+            return False
+        spelt = " ".join(unicodedata.normalize("NFKC", row.subject).casefold().split())
+        return files.fingerprint(row.person) in ids or files.fingerprint(spelt) in ids
 
     @property
     def likenesses(self) -> frozenset[str]:
@@ -72,72 +76,58 @@ class Traces:
         faces, photos, scenes = (len(self.hashes.get(kind, ())) for kind in (FACE_V1, PHOTO, SCENE))
         return 0.95 * faces > (photos + scenes if PHOTO in dataset.hash_kinds else 0)
 
-    def named_in(self, dataset: Dataset, kind: str) -> Mask:
-        ids = self.people.get(kind, frozenset())
-        return np.array([bool(ids and row.subject) and not ids.isdisjoint(_hashed_ids(row)) for row in dataset.rows])
-
 
 @dataclasses.dataclass(frozen=True)
 class Seen:
-    """Of a model, and all its ancestors and teachers."""
+    """What a model, its ancestors and their teachers have seen. It is stored as seen.json."""
 
-    trained: Traces = Traces()
-    validated: Traces = Traces()
-    notes: tuple[str, ...] = ()  # On what cannot be recognised.
+    trained: Fingerprints = Fingerprints()
+    validated: Fingerprints = Fingerprints()
+    notes: tuple[str, ...] = ()  # Warnings about what cannot be recognised.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(Traces.from_json(stored["trained"]), Traces.from_json(stored["validated"]), tuple(stored["notes"]))
+        trained, validated = (Fingerprints.from_json(stored[side]) for side in ("trained", "validated"))
+        return cls(trained, validated, tuple(stored["notes"]))
 
     def to_json(self) -> dict[str, Any]:
         return {"trained": self.trained.to_json(), "validated": self.validated.to_json(), "notes": self.notes}
 
     def plus(self, dataset: Dataset, split: Split) -> "Seen":
-        return Seen(self.trained.plus(dataset, split["train"]), self.validated.plus(dataset, split["val"]), self.notes)
+        return self | Seen(Fingerprints.of(dataset, split["train"]), Fingerprints.of(dataset, split["val"]))
 
     def __or__(self, other: "Seen") -> "Seen":
         notes = tuple(dict.fromkeys(self.notes + other.notes))
         return Seen(self.trained | other.trained, self.validated | other.validated, notes)
 
     def recognises(
-        self, dataset: Dataset, same: PhotoGraph, unrelated_ids: bool = False, tied: frozenset[str] = frozenset()
+        self, dataset: Dataset, graph: PhotoGraph, unrelated_ids: bool = False, also: Sequence[Dataset] = ()
     ) -> Known:
-        """The rows of whoever is in a seen photo or a near-copy of one, or has a seen id."""
-        sides, own, notes = (self.trained, self.validated), id_space(dataset), list(self.notes)
-        shown = np.array([side.shown_in(dataset) for side in sides])
-        found, is_name = shown.copy(), np.array([is_a_name(row.subject) for row in dataset.rows])
-        for kind in () if unrelated_ids else sorted(self.trained.people):
-            named = np.array([side.named_in(dataset, kind) for side in sides])
-            # Every public set numbers its people from 1, as users do. Only a shared photo ties two kinds' numbers.
-            tied |= {kind} if kind == own or (shown & named).any() else set()
-            counts = named if kind in tied else named & is_name
-            found |= counts
-            if (named := named & ~counts).any() and _OWN in (kind, own):
+        """Finds the rows of `dataset` whose person is in a seen photo or has a seen id. `graph` covers `also` too."""
+        sides, sets, main = (self.trained, self.validated), (dataset, *also), slice(len(dataset.rows))
+        rows = [(row, namespace(one)) for one in sets for row in one.rows]
+        shown = np.array([np.concatenate([side.shown_in(one) for one in sets]) for side in sides])
+        rule, named, found, notes = graph.rule, {}, shown.copy(), list(self.notes)
+        for space in () if unrelated_ids else sorted(self.trained.people):
+            named[space] = np.array([[side.has_id_of(row, space) for row, _ in rows] for side in sides])
+            # A seen photo with a seen id shows that two namespaces number their people alike.
+            rule = rule.merging({space, *(rows[index][1] for index in np.flatnonzero((shown & named[space]).any(0)))})
+        for space, has_id in named.items():
+            counts = np.array([rule.scope(row.subject, own) == rule.scope(row.subject, space) for row, own in rows])
+            found |= has_id & counts
+            if (strangers := int((has_id & ~counts).any(0)[main].sum())) and OWN in (space, namespace(dataset)):
                 notes.append(
-                    f"{wording.count_of(int(named.any(0).sum()), 'photo')} with ids that the source model knows from "
-                    "another data set count as other people's, since no photo is shared."
+                    f"The source model knows the subject ids of {wording.count_of(strangers, 'photo')} from another "
+                    "data set. They count as different people, because the two data sets share no photo."
                 )
-        trained, seen, by_photo = (
-            np.isin(same.person, same.person[rows]) for rows in (found[0], found.any(0), shown.any(0))
-        )
+        trained, seen, by_photo = (graph.people_of(own)[main] for own in (found[0], found.any(0), shown.any(0)))
         if by_id := int((seen & ~by_photo).sum()):
             notes.append(
                 f"The source model knows the people in {wording.count_of(by_id, 'photo')} by their subject ids alone. "
                 "If equal ids stand for other people, pass --unrelated_ids, or --config.unrelated_ids=true to train."
             )
-        return Known(trained, seen, tuple(notes), tied)
-
-
-def id_space(dataset: Dataset) -> str:
-    """The sets among which one id means one person."""
-    return dataset.description.kind if dataset.description.public else _OWN
+        return Known(trained, seen, tuple(notes))
 
 
 def _union(one: Sets, other: Sets) -> Sets:
     return {key: one.get(key, frozenset()) | other.get(key, frozenset()) for key in sorted(one | other)}
-
-
-def _hashed_ids(row: Row) -> set[str]:
-    """Also as it is spelt: a stored hash cannot be made again under a later rule for ids."""
-    spelt = " ".join(unicodedata.normalize("NFKC", row.subject).casefold().split())
-    return {files.fingerprint(row.person), files.fingerprint(spelt)}
