@@ -277,7 +277,9 @@ def test_an_interrupted_prepare_leaves_what_was_there(prepare, tmp_path, monkeyp
         raise KeyboardInterrupt
 
     monkeypatch.setattr(shards, "encode", interrupt)
-    assert prepare(table)[0] == prepare(table, "--name=new")[0] == 130
+    for name in ("photos", "new"):
+        with pytest.raises(KeyboardInterrupt):
+            prepare(table, f"--name={name}")
     assert snapshot(tmp_path / "data") == before
     with pytest.raises(UserError, match="No data set named 'new'"):
         opened(tmp_path, "new")
