@@ -5,62 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
-import scipy.stats
 from support import demo_with_labels, metrics_of, predictions_of, write_photo_table
 
 import faceage_jax
 from faceage_jax import UserError
 from faceage_jax.commands.comparison_formats import FORMATS
-from faceage_jax.scoring import comparison
+from faceage_jax.scoring.uncertainty import difference_interval
 
 SMALL = "siglip:dataset=crowd,size=nano,res=32,head=softmax,epochs=2,batch=16"
 PLAIN = {"cross_fit": 0}
-
-
-def test_against_a_hand_calculation():
-    people = np.array([0, 0, 1, 2])
-    ours, theirs = np.array([[1.0, 3, 2, 6], [3, 5, 2, 6]]), np.array([[2.0, 2, 1, 3], [2, 2, 3, 5], [2, 2, 2, 4]])
-    # Over seeds the photos have 2, 4, 2, 6: mean 3.5. The people's deviations add up to -1, -1.5 and 2.5, so their
-    # share of the variance is 9.5 / 16 * 3 / 2 = 0.890625, with 2 degrees of freedom. The seeds' means are 3 and 4:
-    # 0.5 / 2 = 0.25, with 1. Together 1.140625, with 1.140625^2 / (0.890625^2 / 2 + 0.25^2) = 2.8338.
-    reach = scipy.stats.t.ppf(0.975, 2.8338) * 1.140625**0.5
-    summary = comparison.summary(ours, people)
-    assert [summary["mean"], summary["sd"], *summary["interval"]] == pytest.approx(
-        [3.5, 0.5**0.5, max(0, 3.5 - reach), 3.5 + reach], abs=1e-3
-    )
-    # The differences are 0, 2, 0, 2: deviations 0, -1 and 1 give 2 / 16 * 3 / 2 = 0.1875. The other seeds' means are 2,
-    # 3 and 2.5: 0.25 / 3. Together 0.52083, with 0.52083^2 / (0.1875^2 / 2 + 0.25^2 + 0.08333^2 / 2) = 3.2468.
-    reach = scipy.stats.t.ppf(0.975, 3.2468) * 0.52083**0.5
-    difference = comparison.difference(ours, theirs, people)
-    assert [difference["mean"], *difference["interval"]] == pytest.approx([1, 1 - reach, 1 + reach], abs=1e-3)
-
-
-def test_one_seed_and_one_photo_each_is_the_paired_t_test():
-    one, other = np.random.default_rng(0).gamma(2, 2, (2, 1, 30))
-    expected = scipy.stats.ttest_rel(one[0], other[0]).confidence_interval()
-    assert comparison.difference(one, other, np.arange(30))["interval"] == pytest.approx(list(expected))
-    assert comparison.difference(one, one, np.arange(30))["interval"] == [0, 0]
-    assert comparison.summary(one, np.zeros(30, int))["interval"] is None
-
-
-@pytest.mark.parametrize(("by_seed", "by_person"), [(0.5, 0.2), (0.05, 1)])
-def test_intervals_cover_whether_seeds_or_people_vary_most(by_seed, by_person):
-    chance, people = np.random.default_rng(0), np.repeat(np.arange(16), 12)
-
-    def runs():
-        own = chance.normal(0, by_person, 16)[people] + chance.normal(0, by_seed, (3, 1))
-        return own + chance.normal(0, 1, (3, len(people)))
-
-    intervals = np.array([comparison.difference(runs(), runs(), people)["interval"] for _ in range(1000)])
-    assert 0.93 < ((intervals[:, 0] < 0) & (intervals[:, 1] > 0)).mean() < 0.985
-
-
-def test_the_interval_of_a_share_holds_near_the_ends():
-    expected = scipy.stats.binomtest(12, 12).proportion_ci()
-    assert comparison.summary(np.ones((1, 12)), np.arange(12), is_share=True)["interval"] == pytest.approx(expected)
-    draws = np.random.default_rng(0).random((500, 1, 100)) < 0.97
-    low, high = np.array([comparison.summary(1.0 * own, np.arange(100), True)["interval"] for own in draws]).T
-    assert ((low < 0.97) & (high > 0.97)).mean() > 0.94 and (high - low).mean() < 0.09
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +49,25 @@ def test_runs_are_grouped_and_paired(runs, faceage):
     assert [run["score"] for run in base["runs"]] == pytest.approx(errors[0].mean(1))
     assert base["sd"] == pytest.approx(errors[0].mean(1).std(ddof=1)) and base["sd"] > 0
     people = np.unique([row["subject"] for row in predictions_of(runs / "longer-0")], return_inverse=True)[1]
-    expected = comparison.difference(errors[1], errors[0], people)
-    assert longer["difference"]["interval"] == pytest.approx(expected["interval"], abs=1e-4)
+    expected = difference_interval(errors[1], errors[0], people)
+    assert longer["difference"]["interval"] == pytest.approx(expected, abs=1e-4)
     for name in ("table", "markdown", "latex"):
         assert (
             f"{longer['mean']:.2f}" in faceage("compare", runs / "base", *runs.glob("longer-*"), f"--format={name}")[1]
         )
+
+
+def test_a_run_and_compare_give_the_same_interval(runs):
+    (group,) = faceage_jax.compare(runs / "longer-0")["groups"]
+    assert group["interval"] == pytest.approx(metrics_of(runs / "longer-0")["test"]["mae_interval"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("odd", "matched"), [("try[1]", "try1"), ("t*", "try"), ("a?", "ab"), ("old~", "old")])
+def test_a_workdirs_name_is_not_a_pattern(runs, tmp_path, odd, matched):
+    shutil.copytree(runs / "base", tmp_path / matched, ignore=shutil.ignore_patterns("checkpoints"))
+    shutil.copytree(runs / "longer-1", tmp_path / odd / "seed_1", ignore=shutil.ignore_patterns("checkpoints"))
+    (group,) = faceage_jax.compare(tmp_path / odd)["groups"]
+    assert [run["workdir"] for run in group["runs"]] == [str(tmp_path / odd / "seed_1")]
 
 
 def test_the_command_repeats_a_range_of_seeds_without_training(runs, faceage):

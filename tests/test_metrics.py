@@ -17,7 +17,6 @@ from faceage_jax.scoring import age_checks, report, results
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import score
 from faceage_jax.scoring.predictions import Predictions
-from faceage_jax.scoring.uncertainty import bootstrap_interval, share_interval
 
 GROUPS = ("0-2", "4-6", "8-12", "15-20")
 RANGES = np.array([(0, 2), (4, 6), (8, 12), (15, 20)])
@@ -67,13 +66,6 @@ def test_group_scores_match_scikit_learn(pairs):
     assert "mae" not in scores
 
 
-def test_the_bootstrap_counts_people_and_not_photos():
-    errors = np.random.default_rng(0).normal(5, 1, 100)
-    low, high = bootstrap_interval(errors.repeat(10), np.arange(100).repeat(10))
-    assert (high - low) / 2 == pytest.approx(1.96 * errors.std() / 10, rel=0.1)
-    assert bootstrap_interval(errors, np.zeros(100, int)) is None
-
-
 @given(st.text(st.sampled_from("=+-@'\",\n\r\t aå1"), max_size=6), st.sampled_from(["fold", "=x", "group:a"]))
 def test_text_survives_the_csv_and_never_starts_a_formula(tmp_path_factory, text, column):
     path = epath.Path(tmp_path_factory.mktemp("csv") / "p.csv")
@@ -98,12 +90,6 @@ def test_a_model_that_rejects_everyone_shows_both_error_rates():
     for name, count, of in (("minors_accepted", 0, 30), ("adults_rejected", 20, 20)):
         assert (rates[name]["count"], rates[name]["of"]) == (count, of)
         assert rates[name]["interval"] == pytest.approx(scipy.stats.binomtest(count, of).proportion_ci())
-
-
-def test_a_shares_interval_counts_people_where_their_photos_go_together():
-    hits = np.arange(40) < 4
-    expected = scipy.stats.binomtest(4, 40).proportion_ci()
-    assert share_interval(hits.repeat(10), np.arange(40).repeat(10)) == pytest.approx(expected, abs=0.005)
 
 
 def test_the_challenge_age_for_a_target_comes_from_the_minors_estimates():

@@ -16,8 +16,8 @@ from faceage_jax.experiments import seeds
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.finished_run import FinishedRun
 from faceage_jax.library_call import library_call
-from faceage_jax.scoring import comparison
-from faceage_jax.scoring.uncertainty import People
+from faceage_jax.scoring.metrics import confidence_interval
+from faceage_jax.scoring.uncertainty import People, difference_interval
 
 PathLike = str | os.PathLike[str]
 
@@ -94,11 +94,14 @@ def _described(group: list[FinishedRun], baseline: list[FinishedRun], people: Pe
     scores, theirs = (np.stack([run.scores for run in runs]) for runs in (group, baseline))
     own, base = group[0].settings, baseline[0].settings
     tests = [run.test for run in group]
+    difference = {"mean": float(scores.mean() - theirs.mean()), "interval": difference_interval(scores, theirs, people)}
     return {
         **{key: group[0].about[key] for key in ("model", "dataset", "covers")},
         "runs": [{"workdir": str(run.workdir), "seed": run.seed, "score": float(run.scores.mean())} for run in group],
-        **comparison.summary(scores, people, is_share=group[0].figure != "mae"),
+        "mean": float(scores.mean()),
+        "sd": float(scores.mean(1).std(ddof=1)) if len(group) > 1 else None,
+        "interval": confidence_interval(group[0].figure, scores, people),
         **{key: float(np.mean([test[key] for test in tests])) for key in ("cs5", "one_off") if key in tests[0]},
-        "difference": None if group is baseline else comparison.difference(scores, theirs, people),
+        "difference": None if group is baseline else difference,
         "differs_in": {key: own.get(key) for key in sorted(own | base) if own.get(key) != base.get(key)},
     }

@@ -8,7 +8,7 @@ import numpy as np
 from faceage_jax.data.leakage.graph import codes
 from faceage_jax.scoring import age_checks
 from faceage_jax.scoring.predictions import CHECK_AGES, Predictions
-from faceage_jax.scoring.uncertainty import bootstrap_interval
+from faceage_jax.scoring.uncertainty import People, Scores, mae_interval, share_interval
 
 AGE_BANDS = (0, 3, 7, 13, 18, 25, 35, 50, 65, 80)  # Where each starts.
 MAX_GROUP_VALUES = 50  # A column with more, or with a value for almost every image, is an id or a note, not a group.
@@ -40,6 +40,11 @@ def main_figure(scores: dict[str, Any]) -> str:
     return next((name for name in ("mae", "exact") if name in scores), "inside")
 
 
+def confidence_interval(figure: str, scores: Scores, people: People) -> list[float] | None:
+    """Returns the 95% interval of a main figure, for a run's results and for `compare` alike."""
+    return mae_interval(scores, people) if figure == "mae" else share_interval(scores, people)
+
+
 def _overall(predictions: Predictions) -> dict[str, Any]:
     scores: dict[str, Any] = {
         "count": len(predictions),
@@ -63,7 +68,7 @@ def _figure(name: str, values: np.ndarray, predictions: Predictions) -> dict[str
     per_fold = np.bincount(folds, values) / np.bincount(folds)
     return {
         name: float(values.mean()),
-        f"{name}_interval": bootstrap_interval(values, predictions.person_numbers()),
+        f"{name}_interval": confidence_interval(name, values, predictions.person_numbers()),
         f"{name}_fold_mean": float(per_fold.mean()),
         f"{name}_fold_std": float(per_fold.std(ddof=1)) if len(per_fold) > 1 else None,
     }
