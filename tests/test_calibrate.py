@@ -1,47 +1,104 @@
-"""`faceage calibrate`."""
+"""`faceage calibrate`, on a model whose backbone is frozen so that it trains quickly."""
 
+import json
+import shutil
+
+import jax
 import numpy as np
 import pytest
-from support import CA_XTREE, demo_with_labels, snapshot, write_photo_table
+from support import demo_with_labels, predictions_of, save_face, snapshot
 
 import faceage_jax
-from faceage_jax import distribution
-from faceage_jax.ages import AgeScale
-from faceage_jax.stored import model_folder
+from faceage_jax import AgeEstimator
+from faceage_jax.stored import model_info
+
+LICENCE = "    Licensed to members of the club only."
 
 
-def test_a_bias_is_removed_in_a_new_folder_and_the_test_part_stays_unseen(demo_run, faceage, tmp_path):
-    table = write_photo_table(tmp_path, people=120, first=1000, name="older", split=lambda p: ("train", "test")[p % 2])
-    header, *lines = (line.split(",") for line in table.read_text().splitlines())
-    table.write_text(
-        "\n".join(map(",".join, [header, *([path, str(int(age) + 15), *rest] for path, age, *rest in lines)]))
-    )
-    faceage_jax.prepare("csv", table, align="none")
-    source, out = demo_run(CA_XTREE), tmp_path / "calibrated"
-    untouched = snapshot(source)
-    status, printed, _ = faceage("calibrate", f"--model={source}", "--dataset=older", f"--out={out}")
-    assert (status, "Calibrated on 180 photos" in printed, snapshot(source)) == (0, True, untouched)
+@pytest.fixture(scope="module")
+def base(demo_run, tmp_path_factory):
+    source = demo_run("siglip:res=32,epochs=30,protocol=kfold") / "model"
+    card = shutil.copytree(source, tmp_path_factory.mktemp("base") / "model") / "README.md"
+    card.write_text(card.read_text().replace("\n## Use", f"{LICENCE}\n\n## Use"))
+    return card.parent
+
+
+def prepared(folder, name, ages, first, bias=0, tested=lambda _: False):
+    """Drawn faces of these ages, whose labels are `bias` years higher."""
+    lines = [
+        f"{save_face(folder / f'{number}.jpg', age, number)},{age + bias},{'test' if tested(number) else 'train'}"
+        for number, age in enumerate(ages, first)
+    ]
+    (folder / f"{name}.csv").write_text("\n".join(["path,age,split", *lines]))
+    faceage_jax.prepare("csv", folder / f"{name}.csv", align="none")
+    return name
+
+
+def test_a_bias_is_removed_in_a_new_folder_and_the_test_part_stays_unseen(base, faceage, tmp_path):
+    prepared(tmp_path, "older", 5 + np.arange(360) * 11 % 70, 3000, bias=15, tested=lambda number: number // 70 % 2)
+    untouched, out = snapshot(base), tmp_path / "calibrated"
+    status, printed, err = faceage("calibrate", f"--model={base}", "--dataset=older", f"--out={out}")
+    assert status == 0, err
+    assert snapshot(base) == untouched
 
     before, after = (
         faceage_jax.evaluate(model=model, dataset="older", workdir=tmp_path / f"score{n}").metrics["test"]
-        for n, model in enumerate((source, out))
+        for n, model in enumerate((base, out))
     )
-    assert before["count"] == after["count"] == 180
+    assert before["count"] == after["count"]
+    assert f"Calibrated on {360 - after['count']} photos" in printed
     assert before["bias"] < -10 and abs(after["bias"]) < 2
-    assert before["coverage"] < 0.6 and after["coverage"] == pytest.approx(0.9, abs=0.07)
-    assert (out / "model.safetensors").read_bytes() == (source / "model/model.safetensors").read_bytes()
-    assert {file.name for file in out.iterdir()} == {file.name for file in (source / "model").iterdir()}  # No paths.
-    assert model_folder.load(out).digest != model_folder.load(source).digest
-    assert "exists already" in faceage("calibrate", f"--model={source}", "--dataset=older", f"--out={out}")[2]
+    assert before["coverage"] < 0.75 and after["coverage"] == pytest.approx(0.9, abs=0.07)
+    assert (out / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
+    assert {file.name for file in out.iterdir()} == {file.name for file in base.iterdir()}  # None of them has paths.
+    assert model_info.load(out).digest != model_info.load(base).digest
+    assert "exists already" in faceage("calibrate", f"--model={base}", "--dataset=older", f"--out={out}")[2]
 
 
-def test_ranges_cannot_calibrate(demo_run, faceage, tmp_path):
+@pytest.mark.parametrize("count", [15, 30])  # 30 photos are enough for an out-of-distribution record of their own.
+def test_children_change_nothing_for_adults_and_the_card_is_kept(base, faceage, tmp_path, count):
+    name, out = prepared(tmp_path, f"children{count}", 6 + np.arange(count) % 4, 4000, bias=-5), tmp_path / "out"
+    faceage_jax.calibrate(base, name, out=out)
+    assert set((base / "README.md").read_text().splitlines()) | {LICENCE} < set(
+        (out / "README.md").read_text().split("\n")
+    )
+    records = [model_info.load(model).familiarity for model in (base, out)]
+    assert records[0].clouds
+    np.testing.assert_equal(vars(records[1].at(50)), vars(records[0]))
+    assert (records[1].at(3).usual != records[0].usual) == (count == 30)
+
+    photos = [save_face(tmp_path / f"new{age}.jpg", age, 5000 + age) for age in (7, 55, 65, 75)]
+    before, after = (
+        [faces[0] for _, faces, _ in AgeEstimator.load(model).predict_many(photos, at_least=60)]
+        for model in (base, out)
+    )
+    assert after[0].age < before[0].age - 2
+    for field in ("age", "low", "high", "p_at_least", "calibrated", "doubt"):
+        assert [getattr(face, field) for face in after[1:]] == [getattr(face, field) for face in before[1:]], field
+
+    status, _, err = faceage("export", f"--model={out}", "--format=stablehlo", f"--out={tmp_path}/exported")
+    assert status == 0, err
+    exported = jax.export.deserialize(bytearray((tmp_path / "exported").read_bytes()))
+    age, _, low, *_ = exported.call(np.stack([face.aligned for face in after]))
+    np.testing.assert_allclose(np.c_[age, low], [(face.age, face.low) for face in after], atol=0.2)
+
+
+def test_a_model_that_was_stored_with_a_shift_keeps_it(base, tmp_path):
+    record = json.loads((path := shutil.copytree(base, tmp_path / "shifted") / "model.json").read_text())
+    del record["correction"], record["calibration"]["ages"], record["calibration"]["elsewhere"]
+    record["architecture"]["shift"], record["run"]["calibrated_on"], record["format_version"] = 2.5, "mine", 2
+    path.write_text(json.dumps(record))
+    name = prepared(tmp_path, "few", (10, 30, 60), 6000, tested=lambda number: number > 6000)
+    plain, shifted = (
+        predictions_of(faceage_jax.evaluate(model=model, dataset=name, workdir=tmp_path / f"score{n}").workdir)
+        for n, model in enumerate((base, path.parent))
+    )
+    moves = [float(new["predicted_age"]) - float(old["predicted_age"]) for old, new in zip(plain, shifted, strict=True)]
+    assert moves == pytest.approx([2.5, 2.5], abs=1e-3)
+
+
+def test_ranges_cannot_calibrate(base, faceage, tmp_path):
     name = demo_with_labels("decades", lambda age: (age // 10 * 10, age // 10 * 10 + 9))
-    status, _, err = faceage("calibrate", f"--model={demo_run(CA_XTREE)}", f"--dataset={name}", f"--out={tmp_path}/out")
-    assert (status, "exact ages of 10 people" in err, list(tmp_path.iterdir())) == (2, True, [])
-
-
-def test_a_shift_moves_the_distribution_with_the_age():
-    estimate = distribution.Estimate(np.array([1.0, 4.0]), np.eye(5)[[1, 4]])
-    age, probabilities = distribution.shifted(estimate, 1.25, AgeScale(0, 4))
-    assert (age.tolist(), probabilities.tolist()) == ([2.25, 4], [[0, 0, 0.75, 0.25, 0], [0, 0, 0, 0, 1]])
+    status, _, err = faceage("calibrate", f"--model={base}", f"--dataset={name}", f"--out={tmp_path}/out")
+    assert "exact ages of 10 people" in err
+    assert (status, list(tmp_path.iterdir())) == (2, [])

@@ -8,8 +8,10 @@ from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.leakage.graph import Codes
 from faceage_jax.data.protocols import Indices
 from faceage_jax.data.shards import FaceSource
+from faceage_jax.distribution import Examined
 from faceage_jax.faces.quality import Quality, thumbnail
 from faceage_jax.scoring.familiarity import Familiarity, Looks, Points
+from faceage_jax.scoring.familiarity import note as out_of_distribution_note
 
 _MOST_PHOTOS = 1000  # More would add nothing.
 
@@ -18,6 +20,13 @@ def record(dataset: Dataset, rows: Indices, embeddings: Points, people: Codes) -
     """`embeddings` are of `rows`, and `people` of the whole data set."""
     seen, qualities = measured(dataset, rows, embeddings)
     return Familiarity.fit(seen, qualities, people[_some(rows)])
+
+
+def note(familiarity: Familiarity, dataset: Dataset, rows: Indices, examined: Examined) -> list[str]:
+    """Returns a warning if many of these faces are out of distribution."""
+    looks, _ = measured(dataset, rows, examined.embedding)
+    flags = familiarity.for_each(_some(examined.estimate.age), lambda layer: layer.unlike(looks))
+    return list(filter(None, [out_of_distribution_note(int(flags.sum()), len(flags))]))
 
 
 def measured(dataset: Dataset, rows: Indices, embeddings: Points) -> tuple[Looks, list[Quality]]:

@@ -16,7 +16,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.inference.examiner import Examiner
-from faceage_jax.scoring import familiarity, results
+from faceage_jax.scoring import results
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import model_folder, split_file
 from faceage_jax.stored.model_folder import SavedModel
@@ -38,19 +38,16 @@ def score(
     identity = {"scored_model": model.digest, "data": dataset.fingerprint, "unrelated_ids": unrelated_ids}
     workdir = workdirs.choose(named, "score", dataset.name, identity)
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
-    estimate, embeddings = Examiner(model, dataset)(split["test"])
-    predictions = Predictions.of(dataset, split["test"], estimate, model.calibration, scale, 0)
-    flags = model.familiarity.unlike(familiar_faces.measured(dataset, split["test"], embeddings)[0])
-    unlike = familiarity.note(int(flags.sum()), len(flags))
+    examined = Examiner(model, dataset)(split["test"])
+    predictions = Predictions.of(dataset, split["test"], examined.estimate, model.calibration, scale, 0)
+    unlike = familiar_faces.note(model.familiarity, dataset, split["test"], examined)
     run = model.record["run"] | {
         "dataset": dataset.name,
         "synthetic": dataset.description.synthetic,
         "protocol": "official test part" if _gives_test_part(dataset) else "whole data set",
     }
     fold = results.FoldRecord.of(0, dataset, split).under(model.calibration)
-    metrics = results.compose(
-        run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes, *filter(None, [unlike])]
-    )
+    metrics = results.compose(run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes, *unlike])
     hosts.on_lead(lambda: split_file.write(workdir, [dataset], split))
     hosts.on_lead(lambda: results.write(workdir, metrics, predictions, dataset))
     return workdir, metrics

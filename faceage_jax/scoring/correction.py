@@ -15,10 +15,10 @@ from faceage_jax.scoring.age_limits import Spans
 from faceage_jax.scoring.uncertainty import People
 
 _STEEPEST = 2.0  # The slope of a fitted correction lies between the inverse of this and this.
+_STEEPEST_FADE = 3.0  # The same limit where it fades out, which should take only a few years.
 _KNOT_YEARS = 10  # The largest distance between two fitted knots.
 _STIFFNESS = 0.5  # The penalty on the squared difference between neighbouring shifts, against one person's error.
-_LEAST_FADE = 1.0  # Years.
-_GAP_YEARS, _SPAN_PEOPLE, _MARGIN_YEARS = 10, 3, 3
+_GAP_YEARS, _SPAN_PEOPLE, _MARGIN_YEARS = 10, 3, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,4 +110,4 @@ def covered_spans(estimates: Years, ages: Years, people: People) -> Spans:
 
 def _fade_years(change: float) -> float:
     """Returns how many years the shift needs to change by so much."""
-    return max(_LEAST_FADE, change / (_STEEPEST - 1), change / (1 / _STEEPEST - 1))
+    return max(1.0, change / (_STEEPEST_FADE - 1), change / (1 / _STEEPEST_FADE - 1))

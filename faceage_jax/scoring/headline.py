@@ -60,8 +60,11 @@ def _ranges(test: dict[str, Any]) -> list[str]:
 def _intervals(test: dict[str, Any]) -> str:
     fewest, most = test["calibration_people"]
     basis = wording.people_or_photos(most, test.get("calibration_photos", [-1])[-1])
-    basis = basis if fewest == most else f"{fewest} to {basis} a fold"
-    state = f"calibrated on {basis}" if test["calibrated"] else f"uncalibrated: only {basis} to calibrate on"
+    basis = basis if fewest == most else f"{fewest:,} to {basis}, by fold or by age"
+    if test["calibrated"]:
+        state = f"calibrated on {basis}"
+    else:
+        state = f"uncalibrated: only {basis} to calibrate on" if fewest == most else f"partly uncalibrated: {basis}"
     return f"90% intervals ({state}) cover {test['coverage']:.1%}, and are {test['interval_width']:.1f} years wide"
 
 

@@ -65,8 +65,12 @@ def compose(
         leaks, guesses = ([getattr(fold, name) for fold in own] for name in ("leaked_share", "constant_guess"))
         test["leaked_share"] = None if None in leaks else float(np.mean(leaks))
         if predictions.in_years:
-            for name, field in (("calibration_people", "people"), ("calibration_photos", "images")):
-                test[name] = _span([fold.calibration[field] for fold in folds])
+            calibrations = {fold.fold: Calibration.from_json(fold.calibration) for fold in folds}
+            used = [
+                calibrations[fold.fold].at(age) for fold, age in zip(own, predictions["predicted_age"], strict=True)
+            ]
+            test["calibration_people"] = _span([calibration.people for calibration in used])
+            test["calibration_photos"] = _span([calibration.images for calibration in used])
             test["age_check_targets"] = _age_check_targets(predictions, own)
         if "mae" in test and None not in guesses:
             test["constant_guess_mae"] = float(

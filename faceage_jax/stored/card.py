@@ -31,14 +31,7 @@ def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibratio
     for fold in metrics["folds"]:
         images = fold["train"] + sum(parts.get("train", 0) for parts in fold["also"].values())
         facts["Protocol"] = f"{run['protocol']}, fold {fold['fold']}, {images:,} training images"
-    # Names come from the user. In an indented block they stay text wherever the card is rendered.
-    block = [
-        *(f"{name + ':':<14}{value}" for name, value in facts.items()),
-        "",
-        *run.get("terms", ()),
-        *headline(metrics),
-    ]
-    indented = "\n".join(f"    {line}".rstrip() for line in "\n".join(block).splitlines())
+    block = [*(f"{name + ':':<14}{value}" for name, value in facts.items()), "", *run.get("terms", ())]
     return f"""---
 library_name: faceage-jax
 tags: [age-estimation, jax]
@@ -46,7 +39,7 @@ tags: [age-estimation, jax]
 
 # Age estimation model
 
-{indented}
+{_indented(block + headline(metrics))}
 
 ## Use
 
@@ -62,3 +55,15 @@ tags: [age-estimation, jax]
 - `seen.json` holds hashes of the photos, faces and subject ids that it met, which keep them out of later scores.
   Someone who has a photo or an id can test whether it is among them. Prediction does not need the file.
 """
+
+
+def recalibrated(card: str, summary: list[str]) -> str:
+    """Adds a section to the base model's card, so that all its licence terms are kept."""
+    head, use, rest = card.partition("\n## Use\n")
+    remark = "The lines above describe the model before this calibration."
+    return f"{head}\n## Calibration\n\n{remark}\n\n{_indented(summary)}\n{use}{rest}"
+
+
+def _indented(lines: list[str]) -> str:
+    """Names come from the user. In an indented block, Markdown shows them as plain text."""
+    return "\n".join(f"    {line}".rstrip() for line in "\n".join(lines).splitlines())

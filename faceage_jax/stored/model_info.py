@@ -1,5 +1,6 @@
 """Everything about a stored model except its network. It imports no JAX, so it serves any backend."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -66,6 +67,12 @@ class ModelInfo:
     def label(self, named: str) -> str:
         """Returns a name for results and model cards, which must not contain a path."""
         return named if named in SHIPPED else f"a model trained on {self.record['run']['dataset']}"
+
+    def card(self) -> str | None:
+        """Returns the model card, which states the licence terms. A model can be shared without it."""
+        with contextlib.suppress(FileNotFoundError, UserError):
+            return self.locate(CARD).read_bytes().decode(errors="replace")
+        return None
 
     def seen(self) -> Seen:
         path = self.locate(SEEN)
