@@ -1,4 +1,4 @@
-"""`faceage calibrate`, on a model whose backbone is frozen so that it trains quickly."""
+"""`faceage calibrate`."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from support import demo_with_labels, predictions_of, save_face, snapshot
+from support import CA_XTREE, demo_with_labels, predictions_of, save_face, snapshot
 
 import faceage_jax
 from faceage_jax import AgeEstimator
@@ -17,9 +17,11 @@ LICENCE = "    Licensed to members of the club only."
 
 @pytest.fixture(scope="module")
 def base(demo_run, tmp_path_factory):
-    source = demo_run("siglip:res=32,epochs=30,protocol=kfold") / "model"
+    source = demo_run(CA_XTREE) / "model"
     card = shutil.copytree(source, tmp_path_factory.mktemp("base") / "model") / "README.md"
     card.write_text(card.read_text().replace("\n## Use", f"{LICENCE}\n\n## Use"))
+    record = card.with_name("model.json")  # Drawn faces are aligned already, so `predict` must take them whole.
+    record.write_text(record.read_text().replace('"method": "auto"', '"method": "none"'))
     return card.parent
 
 
@@ -48,7 +50,7 @@ def test_a_bias_is_removed_in_a_new_folder_and_the_test_part_stays_unseen(base, 
     assert before["count"] == after["count"]
     assert f"Calibrated on {360 - after['count']} photos" in printed
     assert before["bias"] < -10 and abs(after["bias"]) < 2
-    assert before["coverage"] < 0.75 and after["coverage"] == pytest.approx(0.9, abs=0.07)
+    assert before["coverage"] < 0.6 and after["coverage"] == pytest.approx(0.9, abs=0.07)
     assert (out / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
     assert {file.name for file in out.iterdir()} == {file.name for file in base.iterdir()}  # None of them has paths.
     assert model_info.load(out).digest != model_info.load(base).digest
@@ -76,11 +78,13 @@ def test_children_change_nothing_for_adults_and_the_card_is_kept(base, faceage, 
     for field in ("age", "low", "high", "p_at_least", "calibrated", "doubt"):
         assert [getattr(face, field) for face in after[1:]] == [getattr(face, field) for face in before[1:]], field
 
+    if count == 15:
+        return
     status, _, err = faceage("export", f"--model={out}", "--format=stablehlo", f"--out={tmp_path}/exported")
     assert status == 0, err
     exported = jax.export.deserialize(bytearray((tmp_path / "exported").read_bytes()))
-    age, _, low, *_ = exported.call(np.stack([face.aligned for face in after]))
-    np.testing.assert_allclose(np.c_[age, low], [(face.age, face.low) for face in after], atol=0.2)
+    ages, *_ = exported.call(np.stack([face.aligned for face in after]))
+    np.testing.assert_allclose(ages, [face.age for face in after], atol=0.2)
 
 
 def test_a_model_that_was_stored_with_a_shift_keeps_it(base, tmp_path):

@@ -1,5 +1,6 @@
 """The baseline heads and the loss on ranges, against their definitions."""
 
+import jax
 import numpy as np
 import pytest
 import scipy.special
@@ -9,12 +10,13 @@ from support import normal
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.models import registry
+from faceage_jax.stored import model_migrations
 
 SCALE, AGES = AgeScale(16, 77), np.float32([16, 40, 77])
 
 
-def head(name):
-    return registry.specs("head")[name]().build(6, SCALE, nnx.Rngs(0))
+def head(name, **fields):
+    return registry.specs("head")[name](**fields).build(6, SCALE, nnx.Rngs(0))
 
 
 def test_corn_trains_each_unit_on_the_faces_that_have_reached_its_age():
@@ -29,6 +31,26 @@ def test_corn_trains_each_unit_on_the_faces_that_have_reached_its_age():
     age, probabilities = head("ordinal").estimate(logits)
     np.testing.assert_array_equal(age, 16 + (older.cumprod(1) > 0.5).sum(1))
     np.testing.assert_allclose(1 - np.cumsum(probabilities, 1)[:, :-1], older.cumprod(1), atol=1e-5)
+
+
+def test_one_face_teaches_corn_about_the_other_ages_too():
+    """Units above the label have no loss. Only the shared weights carry a step over to them."""
+    face = normal(0, 1, 6)
+    for shared in (True, False):
+        model = head("ordinal", shared=shared)
+        before = model(face, None)
+        gradients = nnx.grad(lambda own: own.loss(own(face, None), np.float32([20])).sum())(model)
+        nnx.update(model, jax.tree.map(np.subtract, nnx.state(model, nnx.Param), gradients))
+        assert bool((model(face, None) != before)[0, 10:].all()) == shared
+
+
+def test_a_stored_ordinal_head_without_the_field_keeps_its_form_and_can_be_fine_tuned():
+    stored = model_migrations.architecture({"head": {"name": "ordinal"}})["head"]
+    old, new, features = head(**stored), head("ordinal"), normal(0, 3, 6)
+    old.logits.kernel[...], old.logits.bias[...] = kernel, bias = normal(1, 6, 61), normal(2, 61)
+    assert new.inherit(old)
+    for model in (old, new):
+        np.testing.assert_allclose(model(features, None), features @ kernel + bias[None], atol=1e-5)
 
 
 def test_the_mean_variance_loss():

@@ -8,7 +8,7 @@ from support import normal
 
 from faceage_jax.ages import OLDEST, AgeScale
 from faceage_jax.errors import UserError
-from faceage_jax.models.heads.prior import PriorSpec
+from faceage_jax.models.heads.prior import PriorSpec, check_captions
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 
 AGES = np.array([3, 15, 28, 60], np.float32)
@@ -48,6 +48,14 @@ def test_the_loss_is_a_weighted_kl_from_a_gaussian_that_widens_with_age():
     targets = scipy.stats.norm.pdf(np.arange(123), ages[:, None], 1 + 0.05 * ages[:, None])
     kl = scipy.stats.entropy(targets, scipy.special.softmax(logits, -1), axis=1)
     np.testing.assert_allclose(head.loss(logits, ages), kl * [5, 1, 3], rtol=1e-4)
+
+
+@pytest.mark.parametrize("arrays", [{}, {"head.captions": np.zeros((4, 123))}])
+def test_a_start_without_captions_is_refused(arrays):
+    check_captions(SoftmaxSpec(), arrays)
+    check_captions(PriorSpec(), {"head.captions": np.eye(4, 123)})
+    with pytest.raises(UserError, match="init=zero-shot"):
+        check_captions(PriorSpec(), arrays)
 
 
 def test_bad_settings_are_named():

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
 
     monkeypatch.delenv("FACEAGE_WEIGHTS", raising=False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    monkeypatch.setattr("faceage_jax.faces.detect.YuNet", lambda path: types.SimpleNamespace(sha256=""))
     status, out, err = faceage("predict", "photo.jpg")
     (message,) = err.splitlines()
     assert (status, out) == (2, "")

@@ -58,13 +58,13 @@ def _overall(predictions: Predictions) -> dict[str, Any]:
         if len(exact := predictions.where(predictions.has_exact_age)):
             scores |= _in_years(exact)
         if len(ranges := predictions.where(~predictions.has_exact_age)):
-            scores |= _figure("inside", ranges.errors == 0, ranges)
+            scores |= _figure("inside", ranges)
             scores |= {"ranges": len(ranges), "years_outside": float(np.abs(ranges.errors).mean())}
     return scores
 
 
-def _figure(name: str, values: np.ndarray, predictions: Predictions) -> dict[str, Any]:
-    folds = np.unique(predictions["fold"], return_inverse=True)[1]
+def _figure(name: str, predictions: Predictions) -> dict[str, Any]:
+    values, folds = predictions.scores(name), np.unique(predictions["fold"], return_inverse=True)[1]
     per_fold = np.bincount(folds, values) / np.bincount(folds)
     return {
         name: float(values.mean()),
@@ -77,7 +77,7 @@ def _figure(name: str, values: np.ndarray, predictions: Predictions) -> dict[str
 def _in_years(predictions: Predictions) -> dict[str, Any]:
     errors, ages, low, high = predictions.errors, predictions.labels[:, 0], predictions["low"], predictions["high"]
     return {
-        **_figure("mae", np.abs(errors), predictions),
+        **_figure("mae", predictions),
         "bias": float(errors.mean()),
         **{f"cs{years}": float((np.abs(errors) <= years).mean()) for years in range(1, 11)},
         "coverage": float(((low <= ages) & (ages <= high)).mean()),
@@ -101,7 +101,7 @@ def _in_groups(predictions: Predictions) -> dict[str, Any]:
     confusion = np.zeros((len(names), len(names)), int)
     np.add.at(confusion, (true, predicted), 1)
     return {
-        **_figure("exact", true == predicted, predictions),
+        **_figure("exact", predictions),
         "one_off": float((np.abs(predicted - true) <= 1).mean()),
         "per_class": {
             name: {"count": int(row.sum()), "exact": float(row[index] / row.sum()) if row.any() else None}

@@ -117,6 +117,14 @@ class Predictions:
             return self["predicted_group"] - self["true_group"]
         return years_outside(self["predicted_age"], self.labels).round(5)
 
+    def scores(self, figure: str) -> np.ndarray:
+        """Returns each photo's score under `mae`, `exact` or `inside`, or NaN if that figure does not cover it."""
+        if figure == "exact":
+            return (self["true_group"] == self["predicted_group"]).astype(float)
+        if figure == "mae":
+            return np.where(self.has_exact_age, np.abs(self.errors), np.nan)
+        return np.where(self.has_exact_age, np.nan, self.errors == 0)
+
     @property
     def has_subjects(self) -> bool:
         return bool((self["subject"] != "").all())

@@ -86,7 +86,8 @@ def load(model: str | os.PathLike[str] | ModelInfo) -> SavedModel:
     """Loads a model that `model_info.load` can find, or the weights that belong to metadata that it has read."""
     info = model if isinstance(model, ModelInfo) else model_info.load(model)
     with files.parsing(path := info.locate(RECORD)):
-        architecture, checksum = Architecture.from_json(info.record["architecture"]), info.record["weights_sha256"]
+        architecture = Architecture.from_json(model_migrations.architecture(info.record["architecture"]))
+        checksum = info.record["weights_sha256"]
         published = hub.Published(**info.record["base"]) if info.record["base"] else None
 
     arrays, base = model_info.checked_arrays(weights := info.locate(WEIGHTS), checksum), None

@@ -56,7 +56,8 @@ class ModelInfo:
         own, base, calibrated = self.record["weights_sha256"][:16], self.record["base"], None
         if "calibrated_on" in self.record["run"]:
             calibrated = [self.record["architecture"].get("shift", 0.0), self.calibration.stretch]
-            calibrated += [self.record["correction"]] if self.calibration.elsewhere else []
+        if self.correction.knots:
+            calibrated = [calibrated, dataclasses.asdict(self.correction)]
         return files.fingerprint([own, base, calibrated]) if base or calibrated else own
 
     @property

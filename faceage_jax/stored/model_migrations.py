@@ -9,6 +9,11 @@ def model_record(stored: dict[str, Any]) -> dict[str, Any]:
     return defaults | stored
 
 
+def architecture(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored architecture, where a field that it lacks has the value that models had before it existed."""
+    return stored | {"head": {"shared": False} | stored["head"]} if stored["head"]["name"] == "ordinal" else stored
+
+
 def seen_record(stored: dict[str, Any], model_version: int) -> dict[str, Any]:
     """Returns the content of seen.json. Version 1 did not list validation photos apart, so all count as trained on."""
     if model_version > 1:

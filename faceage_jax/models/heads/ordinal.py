@@ -1,4 +1,4 @@
-"""CORN (Shi, Cao and Raschka, 2023): a unit for each age says whether a face that has reached it is older still."""
+"""CORN (Shi, Cao and Raschka, 2023): for each age, a unit gives P(older | at least this age)."""
 
 import dataclasses
 
@@ -15,20 +15,30 @@ from faceage_jax.models.interface import Ages, Head, HeadSpec, Keys, Outputs
 from faceage_jax.models.layers.basic import Dense
 from faceage_jax.models.registry import register
 
+_OWN_SCALE = 0.1  # Multiplies each unit's own weights where there are shared ones, so that they learn more slowly.
+
 
 @register("ordinal")
 @dataclasses.dataclass(frozen=True)
 class OrdinalSpec(HeadSpec):
+    # Add one shared weight vector to every unit's own. Without it, a unit learns only from the few faces of exactly
+    # its age, and a short run does not converge. The loss and the possible functions are the same either way.
+    shared: bool = True
+
     def build(self, width: int, scale: AgeScale, rngs: nnx.Rngs) -> "OrdinalHead":
-        return OrdinalHead(width, scale, rngs)
+        return OrdinalHead(self, width, scale, rngs)
 
 
 class OrdinalHead(Head):
-    def __init__(self, width: int, scale: AgeScale, rngs: nnx.Rngs) -> None:
-        self.scale = scale
+    def __init__(self, spec: OrdinalSpec, width: int, scale: AgeScale, rngs: nnx.Rngs) -> None:
+        self.spec, self.scale = spec, scale
         self.logits = Dense(width, len(scale) - 1, "float32", rngs, std=0.001)
+        if spec.shared:
+            self.shared = Dense(width, 1, "float32", rngs, std=0)
 
     def __call__(self, features: Float[Array, "batch width"], keys: Keys) -> Outputs:
+        if self.spec.shared:
+            return self.shared(features) + self.logits(_OWN_SCALE * features)
         return self.logits(features)
 
     def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
@@ -46,3 +56,11 @@ class OrdinalHead(Head):
         prior = smoothed_histogram(ages, self.scale, 4.0)
         older = prior[::-1].cumsum()[::-1][1:]
         self.logits.bias = nnx.Param(jnp.asarray(np.log(older / prior[:-1]), jnp.float32))
+
+    def inherit(self, trained: Head) -> bool:
+        """Takes over a head that has no shared weights, with the same outputs."""
+        if not (isinstance(trained, OrdinalHead) and trained.scale == self.scale and not trained.spec.shared):
+            return False
+        self.logits.kernel = nnx.Param(trained.logits.kernel[...] / (_OWN_SCALE if self.spec.shared else 1))
+        self.logits.bias = trained.logits.bias
+        return True

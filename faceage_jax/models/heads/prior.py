@@ -1,6 +1,7 @@
 """A softmax head that starts from what SigLIP's captions say of ages, and learns a smooth correction to that."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,15 @@ class PriorHead(Head):
         if self.spec.hidden and trained.spec.hidden == self.spec.hidden:
             self.hidden, self.fine = trained.hidden, trained.fine
         return True
+
+
+def check_captions(head: HeadSpec, source_arrays: Mapping[str, np.ndarray]) -> None:
+    """Refuses to train a prior head if the model in `init`, whose arrays these are, brings no captions."""
+    if isinstance(head, PriorSpec) and not np.any(source_arrays.get("head.captions", 0)):
+        raise UserError(
+            "head=prior starts from SigLIP's captions for each age, and the weights in init have none. Use the siglip "
+            "config at size=base with init=zero-shot or init=builtin, or choose another head, such as head=softmax."
+        )
 
 
 def _bumps(count: int) -> Float[np.ndarray, "count ages"]:
