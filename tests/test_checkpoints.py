@@ -122,6 +122,18 @@ def test_a_file_that_cannot_be_read_is_not_damage(tmp_path):
     assert names(tmp_path) == {"1", "2"}
 
 
+def test_a_failed_save_names_its_cause_and_keeps_the_older_checkpoint(tmp_path):
+    store = saved(tmp_path, 1)
+    failure = ValueError(
+        f"RESOURCE_EXHAUSTED: Error writing {'path/' * 99}: No space left on device [os_error_code='28']"
+    )
+    with mock.patch.object(ocp.PyTreeCheckpointHandler, "finalize", side_effect=failure):
+        store.save(2, Checkpoint({"weights:a": np.ones(3)}, {}))
+        with pytest.raises(UserError, match=r"\(No space left on device\). The checkpoint of step 1 is kept"):
+            store.wait()
+    assert store.restore_newest().progress == {"step": 1}
+
+
 def test_a_programming_error_is_neither_damage_nor_a_full_disk(tmp_path):
     store = saved(tmp_path, 1)
     with mock.patch.object(ocp.PyTreeCheckpointHandler, "restore", side_effect=TypeError), pytest.raises(TypeError):

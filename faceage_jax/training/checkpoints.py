@@ -108,9 +108,7 @@ class Checkpoints:
         try:
             (_upload if files.is_bucket(self._folder) else _write)(self._folder, step, checkpoint)
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for every failure.
-            failure = (
-                f"Saving step {step} to {self._folder} failed ({errors.first_line(error)}). {self._what_is_kept()}"
-            )
+            failure = f"Saving step {step} to {self._folder} failed ({_cause(error)}). {self._what_is_kept()}"
             if errors.may_pass(error):
                 raise Unavailable(f"{failure} This may be temporary, so run the same command again.") from error
             raise UserError(f"{failure} Check the free space and permissions, then run the same command.") from error
@@ -208,12 +206,10 @@ def _read(path: epath.Path) -> Checkpoint:
             checkpoint = Checkpoint(stored["arrays"], record["progress"])
         except (OSError, ValueError, KeyError) as error:
             if errors.may_pass(error):
-                raise ConnectionError(
-                    f"The checkpoint {path} could not be read ({errors.first_line(error)})"
-                ) from error
+                raise ConnectionError(f"The checkpoint {path} could not be read ({_cause(error)})") from error
             for name in buckets.files_in(local):  # Orbax's error does not say whether a file was unreadable.
                 (local / name).read_bytes()
-            raise _Damaged(f"The checkpoint {path} is damaged ({errors.first_line(error)}).") from error
+            raise _Damaged(f"The checkpoint {path} is damaged ({_cause(error)}).") from error
     files.check_format(record, FORMAT_VERSION, path)
     if _crc(checkpoint) != record.get("crc32"):
         raise _Damaged(f"The checkpoint {path} is damaged (its checksum is wrong).")
@@ -225,3 +221,10 @@ def _crc(checkpoint: Checkpoint) -> int:
     for name in sorted(checkpoint.arrays):
         crc = zlib.crc32(np.ascontiguousarray(checkpoint.arrays[name]).data, crc)
     return crc
+
+
+def _cause(error: Exception) -> str:
+    """Returns the end of a message. TensorStore starts with long temporary paths, and puts details in brackets."""
+    return (
+        getattr(error, "strerror", None) or str(error).partition("\n")[0].rpartition(": ")[2].partition(" [")[0][:300]
+    )
