@@ -1,4 +1,4 @@
-"""What `train` and `evaluate` do to their process, and how they print."""
+"""The process set-up and the printed summary that `train` and `evaluate` share."""
 
 import argparse
 import logging
@@ -11,7 +11,7 @@ from faceage_jax.scoring.headline import headline
 
 
 def start(args: argparse.Namespace) -> dict[str, Any]:
-    """Returns the arguments that both commands pass on."""
+    """Sets up signals and joins the other hosts. Returns the arguments that both commands pass on."""
     if args.config:
         interrupts.stop_on_sigterm()
     xla.dispatch_in_turn()

@@ -1,4 +1,4 @@
-"""Fold-wise evaluation: a workdir for each fold, and their pooled results on top."""
+"""Cross-validation. Each fold has its own workdir, and the pooled results go in the folder above."""
 
 import logging
 import re
@@ -32,20 +32,18 @@ def evaluate(
     workdirs.claim(workdir, identity, lambda: {"config": plan.config.to_dict()})
     for fold in folds:
         if any(hosts.gather(interrupts.is_terminated())):
-            raise Preempted(f"Stopped by SIGTERM before fold {fold}. The same command goes on from there.")
-        if (
-            one_run.run_fold(plan, fold, pooling.fold_dir(workdir, fold), labelled(callback, fold=fold), report=False)
-            is None
-        ):
+            raise Preempted(f"Stopped by SIGTERM before fold {fold}. Run the same command to continue.")
+        folder = pooling.fold_dir(workdir, fold)
+        if one_run.run_fold(plan, fold, folder, labelled(callback, fold=fold), report=False) is None:
             log.info("Fold %d is being run by another job.", fold)
     for fold in hosts.on_lead(lambda: _without_estimates(plan, workdir)):
-        log.info("Fold %d has no sound %s, so its model estimates its photos again.", fold, estimates_file.NAME)
+        log.info("Fold %d has a missing or damaged %s. Rebuilding it from the saved model.", fold, estimates_file.NAME)
         one_run.estimate_again(plan, fold, pooling.fold_dir(workdir, fold))
     return workdir, hosts.on_lead(lambda: _pool(plan, workdir))
 
 
 def _parse_folds(chosen: str | Iterable[int] | None, plan: Plan) -> list[int]:
-    """`0,3` or `10-19`; None is every fold."""
+    """Parses a choice such as `0,3` or `10-19`. None means every fold."""
     if chosen is None:
         return list(range(len(plan.protocol)))
     text = ",".join(map(str, chosen)) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else str(chosen)
@@ -71,8 +69,8 @@ def _without_estimates(plan: Plan, workdir: epath.Path) -> list[int]:
 
 
 def _pool(plan: Plan, workdir: epath.Path) -> dict[str, Any]:
-    # The last job to write has to have seen the most. The lock sees to that on a disk; in a bucket, which
-    # has none, a job writes again if a fold finished meanwhile.
+    # The last job to write must have seen every finished fold. On a disk, the lock ensures that.
+    # A bucket has no locks, so a job writes again if another fold has finished in the meantime.
     with files.locked(workdir / ".pool.lock"):
         while True:
             finished = _finished_folds(plan, workdir)

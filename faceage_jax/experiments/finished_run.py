@@ -1,4 +1,4 @@
-"""A finished run as a comparison needs it: its settings, and its score on each test photo. No data set is opened."""
+"""Reading a finished run for `compare`: its settings and its score on each test photo. The data set is not needed."""
 
 import dataclasses
 from typing import Any, Self
@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 
 from faceage_jax import files, spreadsheet, wording
-from faceage_jax.ages import Ranges, years_outside
+from faceage_jax.ages import Ranges
 from faceage_jax.data.leakage.graph import codes
 from faceage_jax.data.subjects import subject_key
 from faceage_jax.data_prep.labels import parse_age, parse_label
@@ -18,21 +18,23 @@ from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.identity import but_for_the_seed
 from faceage_jax.scoring import results
 from faceage_jax.scoring.metrics import main_figure
+from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.scoring.uncertainty import People, Values
+from faceage_jax.stored import metrics_migrations
 
 _RESTORE = "Restore it from a copy, or repeat the run in another workdir."
-_TOLERANCE = 1e-3  # Of the figure that the table gives, from the one in metrics.json.
+_TOLERANCE = 1e-3  # Between the score of predictions.csv and the one in metrics.json.
 
 
 @dataclasses.dataclass(frozen=True)
 class FinishedRun:
     workdir: epath.Path
-    about: dict[str, Any]  # Its data set, model and cover, for people.
+    about: dict[str, Any]  # Descriptions of its data set, its model and what its score covers.
     test: dict[str, Any]  # As in metrics.json.
     seed: int
-    settings: dict[str, Any]  # All else that makes it this run, by dotted name.
-    rows: list[int]  # The test photos' places in the data set, in order.
-    scores: Values  # Of the photos that the main figure covers.
+    settings: dict[str, Any]  # The rest of the run's identity, by dotted name.
+    rows: list[int]  # The test photos' rows in the data set, in order.
+    scores: Values  # For each photo that the main metric covers.
     people: People
 
     @property
@@ -40,10 +42,9 @@ class FinishedRun:
         return main_figure(self.test)
 
     def tested_as(self, other: Self) -> bool:
-        """Results from before test sets had a fingerprint can only tell by their data set's."""
-        fingerprints = [run.test.get("fingerprint") for run in (self, other)]
-        if all(fingerprints):
-            return fingerprints[0] == fingerprints[1]
+        """Tells whether two runs have the same test set."""
+        if self.test["fingerprint"] and other.test["fingerprint"]:
+            return self.test["fingerprint"] == other.test["fingerprint"]
         return (self.settings["data"], self.rows) == (other.settings["data"], other.rows)
 
     @classmethod
@@ -57,24 +58,17 @@ class FinishedRun:
                 raise UserError(
                     f"The run in {workdir} has no test score. If runtime.score_test was off, repeat it with that on."
                 )
+            metrics = metrics_migrations.scored_run(metrics)
             run, test = metrics["run"], metrics["test"]
             seed, figure = run["seed"], main_figure(test)
             count, people_count, stated = test["count"], test["people"], float(test[figure])
             about = {"covers": metrics["covers"], **{key: run[key] for key in ("dataset", "synthetic", "model")}}
-            settings = but_for_the_seed(identity) | {
-                "dtype": run.get("dtype", "float32"),
-                "accumulate": run.get("accumulate", 1),
-            }
-        if "scored_model" in settings and "settings" in run and "calibrated_on" not in run:
+        settings = but_for_the_seed(identity) | {key: run[key] for key in ("dtype", "accumulate")}
+        if "scored_model" in settings and run["settings"] and "calibrated_on" not in run:
             settings["scored_model"] = run["settings"]  # So that the scores of several seeds' models form a group.
 
-        cells = _cells(path := workdir / results.PREDICTIONS)
-        try:
-            cells.sort(key=_place)
-            counted, scores = _scores(cells, figure)
-        except (BadLabel, ValueError, KeyError) as error:
-            raise UserError(f"{path} has been changed: {error}. {_RESTORE}") from error
-        rows, subjects = list(map(_place, cells)), [row["subject"] for row in cells]
+        rows, subjects, scores = _read_predictions(path := workdir / results.PREDICTIONS, figure)
+        counted = ~np.isnan(scores)
         people = codes([subject_key(spreadsheet.from_text(subject)) for subject in subjects])[1]
         whole = len(set(rows)) == len(rows) == count and people_count in (None, len(set(people)), len(set(subjects)))
         if not (whole and counted.any() and abs(scores[counted].mean() - stated) <= _TOLERANCE):
@@ -83,29 +77,28 @@ class FinishedRun:
         return cls(workdir, about, test, seed, settings, rows, scores[counted], people[counted])
 
 
-def _cells(path: epath.Path) -> list[dict[str, str]]:
-    """The table is the user's to open and save, so it is read as theirs are."""
+def _read_predictions(path: epath.Path, figure: str) -> tuple[list[int], list[str], Values]:
+    """Returns each photo's row, subject and score. Users may have saved the file from a spreadsheet program."""
     if not path.exists():
         raise UserError(f"{path} is missing. {_RESTORE}")
-    columns = "dataset_row", "age", "predicted_age", "subject"
-    return [line.cells for line in read_table(path, columns, remedy=_RESTORE)]
+    table = read_table(path, ("dataset_row", "age", "predicted_age", "subject"), remedy=_RESTORE)
+    try:
+        cells = sorted((line.cells for line in table), key=_row)
+        columns = {"label": _ranges([row["age"] for row in cells])}
+        if figure == "exact":  # Groups do not overlap, so a group's lowest age identifies it.
+            named = _ranges([row.get("predicted_group") or row["predicted_age"] for row in cells])
+            columns |= {"true_group": columns["label"][:, 0], "predicted_group": named[:, 0]}
+        else:
+            columns["predicted_age"] = np.array([parse_age(row["predicted_age"]) for row in cells])
+    except BadLabel as error:
+        raise UserError(f"{path} has been changed: {error}. {_RESTORE}") from error
+    return list(map(_row, cells)), [row["subject"] for row in cells], Predictions((), columns, {}).scores(figure)
 
 
-def _place(row: dict[str, str]) -> int:
-    if not (number := subject_key(row["dataset_row"])).isdecimal():  # Spreadsheets respell it as they do an id.
-        raise BadLabel(f"dataset_row is not a whole number ({wording.one_line(row['dataset_row'])!r})")
+def _row(cells: dict[str, str]) -> int:
+    if not (number := subject_key(cells["dataset_row"])).isdecimal():  # A spreadsheet may write 7 as 7.0.
+        raise BadLabel(f"dataset_row is not a whole number ({wording.one_line(cells['dataset_row'])!r})")
     return int(number)
-
-
-def _scores(cells: list[dict[str, str]], figure: str) -> tuple[np.ndarray, Values]:
-    """Which photos count, and each one's error in years, or 1 for a right answer."""
-    labels = _ranges([row["age"] for row in cells])
-    if figure == "exact":
-        named = _ranges([row.get("predicted_group") or row["predicted_age"] for row in cells])
-        return np.ones(len(cells), bool), (named == labels).all(1).astype(float)
-    misses = np.abs(years_outside(np.array([parse_age(row["predicted_age"]) for row in cells]), labels))
-    exact = labels[:, 0] == labels[:, 1]
-    return (exact, misses) if figure == "mae" else (~exact, (misses == 0).astype(float))
 
 
 def _ranges(texts: list[str]) -> Ranges:

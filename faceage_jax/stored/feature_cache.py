@@ -1,6 +1,6 @@
-"""What a frozen backbone computed, on disk: a folder for each set of weights and settings, and a file for each picture.
+"""A disk cache of a frozen backbone's features. It has a folder for each backbone, and a file for each image.
 
-An entry carries its own checksum, so one that a kill, a full disk or a second writer spoilt is simply made again.
+Each entry has a checksum. One that a kill, a full disk or a second writer has damaged is computed again.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ABOUT = "about.txt"
-_LEAVE_FREE = 2 << 30  # Bytes. Checkpoints matter more.
+_LEAVE_FREE = 2 << 30  # Bytes of disk space that are left for checkpoints.
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def default_folder() -> str:
 
 
 class FeatureCache:
-    """With an empty `root` it holds nothing."""
+    """One backbone's entries. An empty `root` turns the cache off."""
 
     def __init__(self, root: str, fingerprint: str, about: str) -> None:
         self._folder = Path(root, fingerprint).expanduser() if root else None
@@ -40,7 +40,7 @@ class FeatureCache:
         if not (self._folder and self._writable):
             return
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Features say much about a face.
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Features can identify a person.
             if shutil.disk_usage(self._folder).free < _LEAVE_FREE:
                 raise OSError("the disk is nearly full")
             if not (self._folder / key[:2]).exists():
@@ -48,7 +48,7 @@ class FeatureCache:
                 (self._folder / key[:2]).mkdir(exist_ok=True)
             (self._folder / key[:2] / key).write_bytes(_checksum(key, content) + content)
         except OSError as error:
-            log.warning("Features can no longer be kept in %s (%s), which only costs time.", self._folder, error)
+            log.warning("Features can no longer be cached in %s (%s). Later runs will be slower.", self._folder, error)
             self._writable = False
 
 
@@ -60,7 +60,7 @@ class Holding(NamedTuple):
 
 
 def holdings(root: str) -> list[Holding]:
-    """Only folders that a cache made, so that clearing touches nothing else."""
+    """Lists the folders that the cache has created, so that clearing it removes nothing else."""
     found = []
     for about in sorted(Path(root).expanduser().glob(f"*/{_ABOUT}")) if root else ():
         if re.fullmatch("[0-9a-f]{16}", about.parent.name):
