@@ -4,19 +4,31 @@
 #   slurm_job.sh RESTARTS COMMAND...
 set -uo pipefail
 
+# srun returns the highest status of its tasks, and when one host crashes the others end with 69 or 134. So each task
+# adds 180 to the status of a failure that a restart would not mend.
+# shellcheck disable=SC2317 # It runs on the nodes.
+task() {
+  trap 'kill -TERM $!' TERM
+  "$@" "--process_id=$SLURM_PROCID" &
+  while kill -0 $! 2>/dev/null; do wait $!; done # A trapped signal cuts `wait` short.
+  wait $!
+  local own=$?
+  exit $((own == 0 || own == 69 || own == 75 || own >= 134 ? own : own < 75 ? own + 180 : 181))
+}
+
 restarts=$1 command=("${@:2}")
 [[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || command+=("--folds=$SLURM_ARRAY_TASK_ID")
 if ((SLURM_JOB_NUM_NODES > 1)); then
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
   flags=("--coordinator=$first:$((20000 + SLURM_JOB_ID % 10000))" "--num_processes=$SLURM_JOB_NUM_NODES")
-  # shellcheck disable=SC2016 # Each task expands its own number.
-  command=(bash -c 'exec "$@" "--process_id=$SLURM_PROCID"' faceage "${command[@]}" "${flags[@]}")
+  command=(bash -c "$(declare -f task); task \"\$@\"" faceage "${command[@]}" "${flags[@]}")
 fi
 
 trap : TERM # Outlive the signal, so that the tasks have time to save.
 # A cluster may be set to end all tasks when the first ends, while host 0 still writes.
 srun "--cpus-per-task=$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 "${command[@]}"
 status=$?
+((status <= 180 || status == 255)) || status=$((status - 180))
 
 # 75 is a run that saved after SIGTERM, and 69 or 134 a failure that may pass. Slurm's own count takes in both.
 failures=.faceage-failures-$SLURM_JOB_ID

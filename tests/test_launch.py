@@ -47,7 +47,8 @@ class Stage:
         }
         environment = os.environ | own | {"FACEAGE": "faceage", "FACEAGE_POLL_SECONDS": "0.01"} | variables
         pipes = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        command = [LAUNCH / script, *arguments]  # With no terminal, ssh-keygen asks for no passphrase.
+        # `env` undoes what nohup or a background shell ignores. With no terminal, ssh-keygen asks for no passphrase.
+        command = ["env", "--default-signal=HUP,INT", LAUNCH / script, *arguments]
         return subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True, **pipes)
 
     def finish(self, process):
@@ -142,6 +143,37 @@ def test_a_slurm_job_requeues_after_any_preemption_and_a_few_failures(stage, sta
     joining = ["--folds=3", "--coordinator=n1:20007", "--num_processes=2", "--process_id=1"]
     assert stage.calls("faceage")[0] == [*COMMAND, *joining]
     assert stage.calls("scontrol").count(["requeue", "5_3"]) == requeued
+
+
+@pytest.mark.parametrize(
+    ("hosts", "status", "requeued"),
+    [
+        ((1, 69), 1, 0),
+        ((134, 2), 2, 0),
+        ((69, 65), 65, 0),
+        ((127, 134), 1, 0),
+        ((139, 69), 139, 0),
+        ((69, 134), 134, 1),
+    ],
+)
+def test_one_hosts_crash_is_not_hidden_by_its_peers_status(stage, hosts, status, requeued):
+    stage.program("faceage", f"sys.exit({hosts}[int(args[-1][-1])])")
+    stage.program(
+        "srun", "sys.exit(max(subprocess.call(args[3:], env=os.environ | {'SLURM_PROCID': n}) for n in '01'))"
+    )
+    stage.program("scontrol", "print('n1\\nn2' if 'hostnames' in args else 'JobId=7\\n   JobState=RUNNING')")
+    job = dict(SLURM_JOB_ID="7", SLURM_JOB_NUM_NODES="2", SLURM_JOB_NODELIST="n[1-2]", SLURM_CPUS_PER_TASK="8")
+    assert stage.launch("slurm_job.sh", "1", "faceage", *COMMAND, **job).returncode == status
+    assert stage.calls("scontrol").count(["requeue", "7"]) == requeued
+
+
+def test_a_slurm_task_passes_sigterm_on_and_waits_for_the_save(stage):
+    on_term = "import signal, time\nsignal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.2), sys.exit(75)))\n"
+    stage.program("faceage", on_term + "time.sleep(0.1); os.kill(os.getppid(), signal.SIGTERM); time.sleep(60)")
+    stage.program("srun", "os.execvpe(args[3], args[3:], os.environ | {'SLURM_PROCID': '0'})")
+    stage.program("scontrol", "print('n1')")
+    job = dict(SLURM_JOB_ID="7", SLURM_JOB_NUM_NODES="2", SLURM_JOB_NODELIST="n[1-2]", SLURM_CPUS_PER_TASK="8")
+    assert stage.launch("slurm_job.sh", "1", "faceage", *COMMAND, **job).returncode == 75
     assert not list(stage.folder.glob(".faceage*"))
 
 
