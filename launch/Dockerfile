@@ -4,6 +4,9 @@ FROM python:3.11-slim
 ARG EXTRA=cuda,s3
 # GKE mounts the driver here, and leaves it to the image to find it.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Without these, NCCL finds no InfiniBand or RoCE device, and silently uses TCP between hosts.
+RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY faceage_jax faceage_jax
