@@ -2,7 +2,7 @@
 
     python benchmarks/accelerator.py [--parts=agreement,demo,...] [--batch=64] [--minutes=7.5] [--small]
 
-  agreement     all three backbones against the CPU: features in bfloat16, and gradients in float32
+  agreement     all three backbones against the CPU: features in bfloat16 and as they are served, and gradients
   demo          trains the demo in bfloat16, stops it and resumes it
   steps         whole training steps: images/s, the share of the measured matrix rate, the ratio to compiled timm
   convolutions  both forms of the grouped convolution
@@ -42,14 +42,14 @@ from our_backbones import forward_flops, normal, our_step, with_random_weights
 from timing import Step, seconds_in_turns
 
 import faceage_jax
-from faceage_jax import xla
-from faceage_jax.models import registry
+from faceage_jax.models import registry, target
 from faceage_jax.models.interface import BackboneSpec
 from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.layers.windows import WINDOW, Windows
 
 PARTS = ("agreement", "demo", "steps", "convolutions", "attention")  # What has never run goes last.
-TOLERANCE = {"float32": 0.01, "bfloat16": 0.05}  # For the difference's norm over the reference's.
+# For the difference's norm over the reference's. Products in TF32 would give about 1e-3 in the served features.
+TOLERANCE = {"gradients": 0.01, "bfloat16 features": 0.05, "served features": 1e-4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,13 +123,14 @@ class Benchmark:
         specs, res = registry.specs("backbone"), self.scale.res
         with concurrent.futures.ThreadPoolExecutor() as compilers:
             for name, size in zip(("abc_swin", "resnext", "siglip"), self.scale.sizes, strict=True):
-                compilers.submit(self._compare, f"{name} {size}, bfloat16 features", specs[name](size), res, False)
-                compilers.submit(self._compare, f"{name} nano, gradients", specs[name]("nano"), min(64, res), True)
+                compilers.submit(self._compare, specs[name](size), "bfloat16 features", res)
+                compilers.submit(self._compare, specs[name](size), "served features", res)
+                compilers.submit(self._compare, specs[name]("nano"), "gradients", min(64, res))
 
-    def _compare(self, subject: str, spec: BackboneSpec, res: int, training: bool) -> None:
+    def _compare(self, spec: Any, what: str, res: int) -> None:
+        subject, tolerance, training = f"{spec.name} {spec.size}, {what}", TOLERANCE[what], what == "gradients"
         with self.report.attempt(subject):
-            dtype = "float32" if training else "bfloat16"
-            tolerance = TOLERANCE[dtype]
+            dtype = "bfloat16" if what == "bfloat16 features" else "float32"
             error = difference(*on_device_and_cpu(spec, res, dtype, training))
             self.report.say(subject, f"{error:.1e} from the CPU's float32, of {tolerance} allowed", error < tolerance)
 
@@ -179,9 +180,9 @@ class Benchmark:
 
         for side, heads in self.scale.attention:
             windows, tokens = Windows.over(side, shifted=True), WINDOW**2
-            qkv = normal(0, self.scale.batch, windows.across**2, tokens, 3 * heads * 32, dtype=self.scale.dtype)
+            qkv = normal(0, self.scale.batch, side, side, 3 * heads * 32, dtype=self.scale.dtype)
             position = normal(1, 1, 1, heads, tokens, tokens, dtype="float32")
-            forms = {name: functools.partial(form, mask=windows.mask()) for name, form in ATTENTION.items()}
+            forms = {name: functools.partial(form, windows=windows) for name, form in ATTENTION.items()}
             self._race(f"attention, {side} px", forms, qkv, position)
 
     def convolutions(self) -> None:
@@ -203,7 +204,7 @@ class Benchmark:
                 self.report.say(f"{subject}, {name}", f"{1000 * seconds:.3f} ms, {error:.1e} from the first")
 
     def _seconds(self, function: Callable[..., Any], *inputs: jax.Array) -> tuple[float, Any]:
-        compiled = jax.jit(function, compiler_options=xla.compiler_options())
+        compiled = target.jit(function)
 
         def step() -> Any:
             for _ in range(self.scale.calls):
@@ -214,9 +215,8 @@ class Benchmark:
 
 
 def on_device_and_cpu(spec: BackboneSpec, res: int, dtype: str, training: bool) -> Iterator[Any]:
-    """A backbone's features, or in training its gradients. The CPU's are in float32."""
+    """A backbone's features, or in training its gradients. Both are compiled as the package compiles them."""
 
-    @functools.partial(jax.jit, static_argnums=0)
     def results(graph: Any, params: Any, state: Any, images: jax.Array) -> Any:
         def features(params: Any) -> jax.Array:
             keys = jax.random.split(jax.random.key(0), len(images)) if training else None
@@ -227,9 +227,8 @@ def on_device_and_cpu(spec: BackboneSpec, res: int, dtype: str, training: bool) 
     build = functools.cache(functools.partial(with_random_weights, spec, res))
     for device, precision in ((jax.devices()[0], dtype), (jax.devices("cpu")[0], "float32")):
         graph, *arrays = build(precision)
-        with jax.default_matmul_precision("highest" if precision == "float32" else None):
-            computed = results(graph, *jax.device_put((*arrays, normal(0, 2, res, res, 3, dtype=precision)), device))
-        yield computed
+        compiled = target.jit(results, jax.sharding.Mesh(np.array([device]), (target.BATCH_AXIS,)), static_argnums=0)
+        yield compiled(graph, *jax.device_put((*arrays, normal(0, 2, res, res, 3, dtype=precision)), device))
 
 
 def with_gradients(function: Callable[..., jax.Array], *inputs: Any) -> tuple[Any, ...]:

@@ -13,7 +13,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas
 from jaxtyping import Array, Float
 
+from faceage_jax.models.interface import FeatureMap
+from faceage_jax.models.layers import padded_attention
 from faceage_jax.models.layers.attention import Logits, Mask, attend, split_heads
+from faceage_jax.models.layers.windows import Windows
 
 Windowed = Float[Array, "batch windows tokens channels"]
 Padded = Float[Array, "batch windows padded heads dim"]
@@ -22,11 +25,19 @@ Bias = Float[Array, "windows heads padded padded"]
 _PADDED = 64  # cuDNN needs an even number of tokens, and Triton a power of two.
 
 
-def shipped(qkv: Windowed, position: Logits, mask: Mask) -> Windowed:
-    return attend(*split_heads(qkv, position.shape[2]), position, mask)
+def shipped(qkv: FeatureMap, position: Logits, windows: Windows) -> FeatureMap:
+    return padded_attention.attend(qkv, position.shape[2], windows, bias=position[0, 0])
 
 
-def padded(mix: Callable[..., Padded], qkv: Windowed, position: Logits, mask: Mask) -> Windowed:
+def unpadded(qkv: FeatureMap, position: Logits, windows: Windows) -> FeatureMap:
+    return windows.merge(attend(*split_heads(windows.partition(qkv), position.shape[2]), position, windows.mask()))
+
+
+def padded(mix: Callable[..., Padded], qkv: FeatureMap, position: Logits, windows: Windows) -> FeatureMap:
+    return windows.merge(_padded(mix, windows.partition(qkv), position, windows.mask()))
+
+
+def _padded(mix: Callable[..., Padded], qkv: Windowed, position: Logits, mask: Mask) -> Windowed:
     batch, windows, tokens = qkv.shape[:3]
     heads, added = position.shape[2], (0, _PADDED - tokens)
     bias = jnp.broadcast_to(position[0] + (0 if mask is None else mask[:, None]), (windows, heads, tokens, tokens))
@@ -102,8 +113,9 @@ def _backward_kernel(bias: Any, q: Any, k: Any, v: Any, d_mixed: Any, *results: 
         result[...] = value.astype(result.dtype)
 
 
-ATTENTION: dict[str, Callable[..., Windowed]] = {
-    "shipped": shipped,
+ATTENTION: dict[str, Callable[..., FeatureMap]] = {
+    "shipped for GPUs": shipped,
+    "shipped for CPUs and TPUs": unpadded,
     "padded": functools.partial(padded, functools.partial(library, "xla")),
     "padded, cuDNN (never run before)": functools.partial(padded, functools.partial(library, "cudnn")),
     "padded, Pallas (never run on a GPU before)": functools.partial(padded, fused),

@@ -15,11 +15,10 @@ import optax
 from flax import nnx
 from timing import Step
 
-from faceage_jax import xla
+from faceage_jax.models import target
 from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
 from faceage_jax.models.backbones.resnext import ResNeXtSpec
 from faceage_jax.models.interface import BackboneSpec, Compute
-from faceage_jax.models.layers import grouped_conv
 from faceage_jax.models.layers.basic import Dense
 from faceage_jax.models.precision import compute_named
 
@@ -56,7 +55,7 @@ def forward_flops(name: str, res: int) -> float:
     """For one image, without the zeros that a CPU's grouped convolution multiplies."""
     graph, shapes = nnx.split(nnx.eval_shape(lambda: MODELS[name].build(res, Compute(), nnx.Rngs(0))))
     infer = jax.jit(lambda arrays, images: nnx.merge(graph, arrays)(images, None).pooled)
-    with grouped_conv.native_only(), jax.default_device(jax.devices("cpu")[0]):
+    with target.tracing_for("portable"), jax.default_device(jax.devices("cpu")[0]):
         costs: Any = infer.lower(shapes, jax.ShapeDtypeStruct((1, res, res, 3), "float32")).cost_analysis()
     return costs["flops"]
 
@@ -67,10 +66,7 @@ def our_step(name: str, mode: str, res: int, batch: int, dtype: str, calls: int 
     params, state = jax.device_put((params, state), may_alias=False)
     images = normal(0, batch, res, res, 3, dtype=compute_named(dtype).dtype)
     if mode == "inference":
-        infer = jax.jit(
-            lambda params, state, images: nnx.merge(graph, params, state)(images, None).pooled,
-            compiler_options=xla.compiler_options(),
-        )
+        infer = target.jit(lambda params, state, images: nnx.merge(graph, params, state)(images, None).pooled)
         return lambda: infer(params, state, images).block_until_ready()
 
     optimiser = optax.adamw(1e-4)
@@ -87,7 +83,7 @@ def our_step(name: str, mode: str, res: int, batch: int, dtype: str, calls: int 
         return optax.apply_updates(params, updates), state, moments
 
     compiled, carried = (
-        jax.jit(update, donate_argnums=0, compiler_options=xla.compiler_options()),
+        target.jit(update, donate_argnums=0),
         (params, state, jax.jit(optimiser.init)(params)),
     )
 

@@ -20,7 +20,7 @@ import torch
 import transformers
 from timing import Step, median_and_range, seconds_in_turns
 
-from faceage_jax.models import precision
+from faceage_jax.models import precision, target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.weights import model_with
 from faceage_jax.stored import model_folder
@@ -30,7 +30,7 @@ def ours(model: model_folder.SavedModel, compute: Compute, images: np.ndarray) -
     def forward(arrays: Any, images: Any) -> Any:
         return model_with(model.architecture, compute, arrays).frozen_part(images)
 
-    compiled, arrays = jax.jit(forward, compiler_options=xla.compiler_options()), jax.device_put(model.arrays)
+    compiled, arrays = target.jit(forward), jax.device_put(model.arrays)
     return lambda: compiled(arrays, images).block_until_ready()
 
 

@@ -18,6 +18,7 @@ def run(*flags, **environment):
     return done.returncode, dict(re.findall(r"^\[ *\d+ s\] (.*?): (.*)$", done.stdout, re.MULTILINE))
 
 
+@pytest.mark.long
 def test_without_the_trainers_packages_the_demo_says_why_and_the_rest_runs(tmp_path):
     for package in ("array_record", "cv2", "grain", "ml_collections", "msgspec", "tensorflow_datasets"):
         (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError('No module named {package}')")
@@ -27,7 +28,7 @@ def test_without_the_trainers_packages_the_demo_says_why_and_the_rest_runs(tmp_p
     checks = [
         f"{name} nano, {what}"
         for name in ("abc_swin", "resnext", "siglip")
-        for what in ("gradients", "bfloat16 features")
+        for what in ("gradients", "bfloat16 features", "served features")
     ]
     assert all(said[check].startswith("ok, ") for check in checks)
     assert re.match(r"trains on [\d,]+ images/s", said["resnext_nano"])
@@ -35,7 +36,7 @@ def test_without_the_trainers_packages_the_demo_says_why_and_the_rest_runs(tmp_p
     assert "needs a GPU" in said["resnext_nano beside timm"]
     assert said.pop("attention, 14 px, padded, cuDNN (never run before)").startswith("not run")
     raced = [text for subject, text in said.items() if subject.startswith(("attention", "convolution"))]
-    assert len(raced) == 5
+    assert len(raced) == 6
     assert max(float(re.fullmatch(r"[\d.]+ ms, (\S+) from the first", text)[1]) for text in raced) < 1e-4
 
 
@@ -52,7 +53,7 @@ def test_flops_are_the_published_ones(monkeypatch):
     assert forward_flops("resnext50", 224) == pytest.approx(2 * 4.23e9, rel=0.03)  # torchvision counts multiply-adds.
 
 
-@pytest.mark.skipif(not os.environ.get("FACEAGE_LONG_TESTS"), reason="FACEAGE_LONG_TESTS is not set")
+@pytest.mark.long
 def test_the_demo_resumes_in_bfloat16():
     status, said = run("--parts=demo")
     assert status == 0
