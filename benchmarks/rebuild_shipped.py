@@ -146,9 +146,7 @@ def main() -> None:
     seen = Seen()
     for dataset in sets:
         seen = seen.plus(dataset, validation_part(dataset))
-    files_only = Seen(
-        validated=dataclasses.replace(seen.validated, likenesses=frozenset())
-    )  # Nothing drawn from a face.
+    files_only = Seen(validated=dataclasses.replace(seen.validated, hashes={}))  # Nothing drawn from a face.
     publish(out / "zero-shot", plan, arrays, files_only, sets, {"dataset": "no face data", "epochs": 0})
 
     plan = make_plan(load_config("siglip:dataset=utkface_holdout", RECIPE | {"init": out / "zero-shot"}), root)

@@ -33,11 +33,10 @@ class Choices:
     train_blocks: str | None = None
     also: str = ""
     teacher: str = ""
-    machine_batch: int = 0  # The trainer sets it, in place of the batch of `tuned`.
 
 
 CHOICES = tuple(field.name for field in dataclasses.fields(Choices))
-_LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0, "machine_batch": 0}
+_LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0}
 
 
 def split_options(options: Options) -> dict[str, str]:
@@ -72,11 +71,16 @@ def parse_choices(options: Options) -> Choices:
 
 
 def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> ConfigDict:
-    """`epochs` and `batch` are the recipe's, for when the user names none."""
+    """Every field with its default. `epochs` and `batch` are the recipe's, for when the user names none.
+
+    A new field's default here must behave as before the field existed, because stored runs get it. Recipes may
+    then set another value.
+    """
     size = size_of(choices)
     nano = size == "nano"
     config = ConfigDict()
     config.name = name
+    config.extends = name  # The built-in config that this one starts from, even if it is renamed.
     config.note = ""  # Stands beside every score.
     config.dataset = choices.dataset
     config.also = choices.also  # Further sets to train on, joined by +.
@@ -90,11 +94,9 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.fold = choices.fold
     # Of the people who are not tested. None is a given validation part, or else a tenth. 0 keeps the last epoch.
     config.validation_share = config_dict.placeholder(float)
-    config.cross_fit = (
-        0  # Above 1: a small run trains on everyone, and calibrates on so many models that each lack some.
-    )
-    config.machine_batch = choices.machine_batch if choices.recipe == "tuned" and not choices.batch else 0
-    config.batch = choices.batch or config.machine_batch or batch
+    # Above 1, a small run trains on everyone, and calibrates on so many models that each leave some people out.
+    config.cross_fit = 0
+    config.batch = choices.batch or batch
     config.seed = choices.seed
     config.init = choices.init or ("random" if nano else "imagenet")
     # Equal subject ids in two sets are not the same person: of `dataset`, `also`, and those of `init` and `teacher`.
@@ -167,12 +169,13 @@ def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float, degraded: bool
     """The parts of `recipe=tuned` that do not depend on the paper."""
     config.optimizer.update(
         name="adamw",
-        learning_rate=rate_at_batch_32 * (config.batch / 32) ** 0.5,
         weight_decay=0.05,
         clip_norm=1.0,
         schedule="linear",
         warmup=0.1,
     )
+    # A lazy reference, so that the rate also follows a batch that a config file sets afterwards.
+    config.optimizer.learning_rate = (config.get_ref("batch").to_float() / 32) ** 0.5 * rate_at_batch_32
     config.augment.update(rotate=5.0, zoom=0.05, light=0.2, grey=0.1)
     if degraded and config.size != "nano":
         config.augment.update(low_res=0.15, blur=0.15, jpeg=0.15, dark=0.1)

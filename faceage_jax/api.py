@@ -13,9 +13,10 @@ from etils import epath
 from faceage_jax import files, xla
 from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import all_folds, duration, one_run, recalibrate, score_model, seeds, settle
+from faceage_jax.experiments import all_folds, dry_run, one_run, recalibrate, score_model, seeds, settle, step_cost
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.compare import DifferentTestSets, compare
+from faceage_jax.experiments.machine import Machine
 from faceage_jax.library_call import library_call
 from faceage_jax.training.monitor import Callback, labelled
 
@@ -46,7 +47,7 @@ def train(
     if several := seeds.asked_for(config, overrides):
         return _each_seed(functools.partial(train, config, data_dir=data_dir), several, workdir, overrides, callback)
     with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir)) as (plan, folder):
-        duration.warn_of_days(plan, {plan.config.fold: folder})
+        step_cost.warn_of_days(plan, {plan.config.fold: folder})
         return _run(*one_run.train(plan, folder, callback))
 
 
@@ -79,6 +80,26 @@ def evaluate(
         raise UserError("Scoring a model needs --dataset=NAME, and takes no config and no folds.")
     with library_call(), xla.compilation_cache():
         return _run(*score_model.score(model or "builtin", dataset, data_root(data_dir), workdir, unrelated_ids))
+
+
+def plan(
+    config: PathLike,
+    *,
+    device: str | None = None,
+    devices: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data_dir: PathLike | None = None,
+) -> dict[str, Any]:
+    """Says what `train` would need on this machine, or on so many GPUs such as "h100". It trains nothing."""
+    if devices is not None and not device:
+        raise UserError("--devices needs --device, such as --device=h100. Without both, the plan is for this machine.")
+    if several := seeds.asked_for(config, overrides):
+        overrides = {**(overrides or {}), "seed": several[0]}
+    with library_call():
+        machine = Machine.of_gpus(device, 1 if devices is None else devices) if device else Machine.here()
+        request = settle.Request(config, overrides, data_root(data_dir))
+        with xla.compilation_cache("" if device else request.config.runtime.compilation_cache):
+            return dry_run.summary(request.new_run(machine), machine)
 
 
 def calibrate(

@@ -1,6 +1,7 @@
 """How JAX compiles and dispatches our programs. Importing this changes nothing, and does not import JAX."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ COMPILATION_CACHE = "~/.cache/faceage/compiled"
 _MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
-def compiler_options(platform: str = "cpu") -> dict[str, str | bool]:
+def compiler_options(platform: str) -> dict[str, str | bool]:
     """The options that every program of ours is compiled with, in real runs and in `faceage plan` alike."""
     if platform == "gpu":
         return {
@@ -59,14 +60,26 @@ def compilation_cache(folder: str = COMPILATION_CACHE) -> Iterator[None]:
             jax.config.update(name, value)
         reset_cache()
 
-    ours: dict[str, object] = {}
+    # JAX only warns if it cannot write its cache. XLA's own cache of autotuning results would end the run.
+    ours: dict[str, object] = {"jax_persistent_cache_enable_xla_caches": "none"}
     if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
         ours["jax_enable_compilation_cache"] = False
-    elif folder and not jax.config.values["jax_compilation_cache_dir"]:
+    elif folder and not jax.config.values["jax_compilation_cache_dir"] and _is_writable(os.path.expanduser(folder)):
         ours["jax_compilation_cache_dir"] = os.path.expanduser(folder)
         ours["jax_persistent_cache_min_compile_time_secs"] = 0
-    with contextlib.ExitStack() as undo:
-        if ours:
-            undo.callback(apply, {name: jax.config.values[name] for name in ours})
-            apply(ours)
+    before = {name: jax.config.values[name] for name in ours}
+    apply(ours)
+    try:
         yield
+    finally:
+        apply(before)
+
+
+def _is_writable(folder: str) -> bool:
+    if "://" in folder:
+        return True
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    if not (writable := os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        logging.getLogger(__name__).warning("%s cannot be written, so compiled programs are not cached.", folder)
+    return writable

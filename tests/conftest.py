@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -35,6 +36,13 @@ def scratch_folders(tmp_path_factory):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """A command's log handler would outlive the captured stream that it writes to."""
+    yield
+    logging.getLogger("faceage_jax").handlers.clear()
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,13 @@ LONG = bool(os.environ.get("FACEAGE_LONG_TESTS"))
 MODELS = ["ca_xtree", "abc_swin"] if LONG else ["ca_xtree"]
 KILLS = int(os.environ.get("FACEAGE_KILLS", 100 if LONG else 2))
 TIMEOUT = 600
+FIELDS = {
+    "abc_swin": ["model.abc_swin.drop_path=0.1"],
+    "ca_xtree": [
+        *("model.forest.update_every=10", "model.forest.update_samples=70"),
+        *("optimizer.plateau_patience=1", "optimizer.plateau_checks=2", "optimizer.plateau_floor=0.001"),
+    ],
+}
 
 
 def flags(model, workdir, batch=32, epochs=2):
@@ -29,12 +36,7 @@ def flags(model, workdir, batch=32, epochs=2):
     return [
         f"--config={model}:res=28,recipe=paper,epochs={epochs},batch={batch}",
         "--config.optimizer.learning_rate=0.02",
-        "--config.optimizer.plateau_patience=1",
-        "--config.optimizer.plateau_checks=2",
-        "--config.optimizer.plateau_floor=0.001",
-        "--config.model.forest.update_every=10",
-        "--config.model.forest.update_samples=70",
-        "--config.model.abc_swin.drop_path=0.1",
+        *(f"--config.{field}" for field in FIELDS[model]),
         f"--workdir={workdir}",
     ]
 
@@ -208,7 +210,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(model, fork, tmp_path):
         assert (killed / name).read_bytes() == (alone / name).read_bytes()
 
 
-@pytest.mark.skipif(not LONG, reason="FACEAGE_LONG_TESTS is not set")
+@pytest.mark.long
 def test_when_a_host_dies_the_other_exits(start, tmp_path):
     survivor, victim = start([*flags("ca_xtree", tmp_path, 88, 999), "--config.runtime.checkpoint_steps=1"], 2, 2)
     wait_until(lambda: newest_step(tmp_path), survivor)
@@ -236,6 +238,6 @@ def test_a_save_that_fails_loses_nothing_older(start, tmp_path):
     wait_until(lambda: newest_step(tmp_path), process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))  # Writes fail as on a full disk.
     (log,) = finish([process], 2)
-    assert f"The one of step {newest_step(tmp_path)} is kept" in log
+    assert f"The checkpoint of step {newest_step(tmp_path)} is kept" in log
     assert "faceage_jax/cli.py" not in log  # A message, not a traceback of ours.
     assert last_state(tmp_path).progress["step"] == newest_step(tmp_path)

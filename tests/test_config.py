@@ -33,6 +33,11 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
     ("flags", "message"),
     [
         (["--config=abc_swin:epoch=3"], "Valid keys there: also, augment, batch, cross_fit, dataset, epochs"),
+        (["--config=abc_swin", "--config.views=3"], "needs frozen blocks"),
+        (["--config=abc_swin", "--config.teacher_weight=0.2"], "needs a teacher"),
+        (["--config=abc_swin", "--config.model.forest.trees=3"], "needs a model with the part 'forest'"),
+        (["--config=abc_swin", "--config.optimizer.plateau_patience=3"], "needs optimizer.schedule=plateau"),
+        (["--config=abc_swin:machine_batch=8"], "no key 'machine_batch'"),
         (["--config=abc_swin:epochs=0"], "1 or more"),
         (["--config=abc_swin:size=huge"], "nano, tiny, base"),
         (["--config=ca_xtree:size=tiny"], "nano, base"),

@@ -1,6 +1,7 @@
 """What a process makes of its accelerators and its fellow hosts. Neither is here, so JAX's answers are stood in for."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -56,7 +57,33 @@ def test_the_users_memory_settings_come_first(monkeypatch, own, preallocate):
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate
 
 
+def test_a_cache_that_cannot_be_written_is_left_out(tmp_path):
+    (tmp_path / "file").touch()
+    before = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        with xla.compilation_cache(str(tmp_path / "file/cache")):
+            assert not jax.config.values["jax_compilation_cache_dir"]
+            assert jax.config.values["jax_persistent_cache_enable_xla_caches"] == "none"
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+
+
+def test_hosts_join_although_a_proxy_is_set():
+    with socket.create_server(("127.0.0.1", 0)) as proxy, socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+        free.close()
+        environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+        environment |= {"https_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}", "FACEAGE_JOIN_SECONDS": "20"}
+        program = f"from faceage_jax.distributed import hosts; hosts.join(None, {coordinator!r}, 1, 0)"
+        done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "proxy" not in done.stderr
+
+
 def test_a_tpu_cluster_that_is_not_there_is_named(monkeypatch):
+    monkeypatch.setenv("grpc_proxy", "")
+
     def initialize(*_, **__):
         raise ValueError("coordinator_address should be defined.")
 

@@ -20,6 +20,7 @@ from support import metrics_of, predictions_of, snapshot
 import faceage_jax
 from faceage_jax import AgeEstimator, cli
 from faceage_jax.configs import common
+from faceage_jax.experiments.machine import Machine
 
 STORED = json.loads((Path(__file__).parent / "format_1.json").read_text())
 PHOTO = (np.indices((256, 256, 3)).prod(0) // 300 % 256).astype(np.uint8)
@@ -130,7 +131,7 @@ def test_a_finished_run_of_format_2_is_shown_and_left_alone(second, faceage):
 @pytest.mark.parametrize("named", [True, False])
 def test_a_half_done_run_of_format_2_ends_as_it_would_have_on_any_machine(second, faceage, monkeypatch, named):
     finished, half = second
-    monkeypatch.setattr("faceage_jax.experiments.machine.batch", lambda *_: 64)
+    monkeypatch.setattr(Machine, "batch_sizes", lambda *_: [64])
     assert faceage(*command("train", "old", half)[: 4 if named else 3])[0] == 0
     assert (list(half.parent.iterdir()), metrics_of(half)["resumed_from_step"]) == ([half], 3)
     ours, theirs = ([float(row["predicted_age"]) for row in predictions_of(run)] for run in (half, finished))

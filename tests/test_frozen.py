@@ -199,7 +199,7 @@ def test_the_compiler_widens_no_factor_of_a_mixed_product(rows, inputs, outputs)
         return y, back(pull)
 
     arrays = normal(0, rows, inputs), normal(1, inputs, outputs), normal(2, rows, outputs)
-    program = jax.jit(both_passes, compiler_options=xla.compiler_options()).lower(*arrays).compile().as_text()
+    program = jax.jit(both_passes, compiler_options=xla.compiler_options("cpu")).lower(*arrays).compile().as_text()
     types = dict(re.findall(r"(%\S+) = (\w+)\[", program))
     factors = re.findall(r" dot\((%\S+), (%\S+)\)", program)
     assert [types[factor] for pair in factors for factor in pair] == ["bf16"] * 6

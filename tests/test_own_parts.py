@@ -58,7 +58,7 @@ def test_editing_a_part_makes_another_run_and_editing_a_comment_does_not(faceage
     assert train(text)[0] == 0
     assert "finished already" in train(text.replace("class LaplaceHead", "# A note.\nclass LaplaceHead"))[2]
     status, _, err = train(text.replace("+ jnp.log(spread)", "+ 2 * jnp.log(spread)"))
-    assert (status, "holds another run" in err, "model.head.(code)" in err) == (2, True, True)
+    assert (status, "holds another run" in err, "code.head" in err) == (2, True, True)
 
 
 CELL = """

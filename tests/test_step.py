@@ -29,7 +29,7 @@ def one_step(plan, **changes):
     functions = compiled(dataclasses.replace(plan.steps, **changes))
     before = mesh.to_host(plan.start.weights(BATCH.labels[:, 0]))
     state = functions.begin(mesh.replicate(before))
-    after, logs, _ = functions.train(state, BATCH, *OTHER_INPUTS)
+    after, logs, *_ = functions.train(state, BATCH, *OTHER_INPUTS)
     assert all(leaf.is_deleted() for leaf in state.weights.params.values()), "the state was not donated"
     return before, mesh.to_host(after.weights), logs
 
@@ -71,7 +71,8 @@ def test_the_leaves_are_fitted_to_the_images_of_the_last_steps():
     for step, count in enumerate((8, 12)):
         batch = Batch(normal(step, 8, model.backbone.width), BATCH.labels + step)
         seen.insert(0, batch[:2])
-        state, *_ = functions.train(state, batch, *OTHER_INPUTS)
+        state, *_, newest = functions.train(state, batch, *OTHER_INPUTS)
+        state = state._replace(recent=functions.remember(state.recent, newest))
         features, labels = (np.concatenate(parts)[:count] for parts in zip(*seen, strict=True))
         outputs = functions.outputs(state.weights, features)
         expected = functions.refit(state.weights, outputs, labels, np.ones(count, bool))

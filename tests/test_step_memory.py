@@ -20,7 +20,7 @@ def maps_kept_for_a_block(remat):
             x = run_block(nnx.merge(graph, arrays), x, None, remat)
         return (x * x).sum()
 
-    options = xla.compiler_options() | {"xla_backend_optimization_level": 0}
+    options = xla.compiler_options("cpu") | {"xla_backend_optimization_level": 0}
     step = jax.jit(jax.grad(loss), compiler_options=options)
     two, three = (step.lower([shapes] * n, MAPS).compile().memory_analysis().temp_size_in_bytes for n in (2, 3))
     return (three - two) / (4 * MAPS.size)

@@ -37,6 +37,12 @@ def build_parser() -> argparse.ArgumentParser:
     prepare.add_argument("--align", choices=("auto", "none"), default="auto", help="none takes photos as they are")
     prepare.add_argument("--max_bad_percent", type=float, default=5, help="unusable rows to put up with (5)")
 
+    plan = command("plan", "Check a config, and say how much memory and time a run needs. Nothing is trained.")
+    plan.add_argument("--config", required=True, help=_CONFIG)
+    plan.add_argument("--device", metavar="h100|a100|l4", help="plan for this GPU, which need not be present")
+    plan.add_argument("--devices", type=int, metavar="N", help="with --device: the number of GPUs (default: 1)")
+    plan.add_argument("--format", choices=("table", "json"), default="table")
+
     train = command("train", "Train one model, and score it.")
     train.add_argument("--config", required=True, help=_CONFIG)
 
@@ -88,9 +94,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     for user in (calibrate, predict, export):
         user.add_argument("--model", default="builtin", help=_MODEL)
-    for user in (train, evaluate, calibrate, predict, export):
+    for user in (plan, train, evaluate, calibrate, predict, export):
         user.add_argument("--parts", metavar="FILE.py", help="run this first, to register a model's backbone or head")
-    for reader in (prepare, train, evaluate, calibrate):
+    for reader in (prepare, plan, train, evaluate, calibrate):
         reader.add_argument("--data_dir", help="where prepared data sets live (FACEAGE_DATA_DIR, or ~/faceage_data)")
     for detecting in (prepare, predict):
         detecting.add_argument("--detector", help="a YuNet file (FACEAGE_DETECTOR, or downloaded from the Hub)")

@@ -20,7 +20,8 @@ from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Indices
 from faceage_jax.data.shards import FaceSource
-from faceage_jax.faces.align import Alignment, Box, model_input
+from faceage_jax.faces.align import Alignment, model_input
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 Images = UInt8[np.ndarray, "batch res res 3"]

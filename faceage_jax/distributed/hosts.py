@@ -30,6 +30,9 @@ def join(cluster: str | None, coordinator: str | None, count: int | None, index:
         raise UserError(f"FACEAGE_JOIN_SECONDS is {patience!r}. Set it to a whole number.")
     # The trainer handles SIGTERM itself, in the same way on one host and on many.
     jax.config.update("jax_enable_preemption_service", False)
+    # gRPC would send the hosts' own traffic through `https_proxy`, unless this says otherwise. Downloads ignore it.
+    os.environ.setdefault("grpc_proxy", "")
+    jax.config.update("jax_check_proxy_envs", False)
     try:
         jax.distributed.initialize(
             coordinator,

@@ -35,10 +35,19 @@ def by_batch(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(target.BATCH_AXIS))
 
 
-def jit(function: Callable[..., Any], mesh: Mesh, batches: tuple[bool, ...] = (), **options: Any) -> Any:
-    """`batches` marks the arguments that are sharded. All else, results too, is on every device."""
-    inputs = tuple(by_batch(mesh) if sharded else replicated(mesh) for sharded in batches) or replicated(mesh)
-    return target.jit(function, mesh, in_shardings=inputs, out_shardings=replicated(mesh), **options)
+def jit(
+    function: Callable[..., Any],
+    mesh: Mesh,
+    inputs: tuple[bool, ...] = (),
+    outputs: tuple[bool, ...] = (),
+    **options: Any,
+) -> Any:
+    """`inputs` and `outputs` mark the arguments and results that are sharded by batch. By default none is."""
+
+    def shardings(marks: tuple[bool, ...]) -> Any:
+        return tuple(by_batch(mesh) if sharded else replicated(mesh) for sharded in marks) or replicated(mesh)
+
+    return target.jit(function, mesh, in_shardings=shardings(inputs), out_shardings=shardings(outputs), **options)
 
 
 def replicate(tree: Tree) -> Tree:
@@ -73,13 +82,11 @@ def to_host(tree: Tree) -> Tree:
     return jax.tree.map(np.array, tree)
 
 
-def check_batch(batch: int, accumulate: int, resuming: bool = False) -> None:
-    if accumulate < 1:
-        raise UserError(f"runtime.accumulate is {accumulate}. Set it to 1 or more.")
-    multiple = jax.device_count() * accumulate
+def check_batch(batch: int, devices: int, accumulate: int, resuming: bool) -> None:
+    multiple = devices * accumulate
     if batch % multiple:
         below = batch - batch % multiple
-        over = wording.count_of(jax.device_count(), "device")
+        over = wording.count_of(devices, "device")
         over += f" and {accumulate} micro-batches" if accumulate > 1 else ""
         sizes = " or ".join(f"batch={size}" for size in (below, below + multiple) if size)
         remedy = f"Use a multiple of {multiple}: {sizes}."

@@ -18,6 +18,7 @@ from faceage_jax.data.protocols import Indices, Known, Protocol, Split
 from faceage_jax.distribution import Estimate, Spread
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import machine
+from faceage_jax.experiments.identity import settings_of
 from faceage_jax.experiments.starting_point import StartingPoint
 from faceage_jax.inference.frozen import FrozenFeatures
 from faceage_jax.models.model import Architecture
@@ -107,21 +108,17 @@ class Plan:
         )
 
     def identity(self, fold: int | str) -> dict[str, Any]:
-        """What makes two runs the same run: contents, never names or paths."""
-        config = self.config
-        return {
-            "model": self.architecture.to_json(),
-            "init": self.start.digest,
+        """What makes two runs the same run: settings and contents, never names or paths."""
+        return settings_of(self.config.to_dict()) | {
             "data": self.dataset.fingerprint,
+            "also": [dataset.fingerprint for dataset in self.sets.also],
+            "init": self.start.digest,
+            "teacher": self.teacher.digest if self.teacher else None,
+            "frozen": self.frozen.digest if self.frozen else None,
+            "code": dict(zip(("backbone", "head"), self.architecture.code, strict=True)),
+            "hash_kinds": [list(dataset.hash_kinds) for dataset in self.sets],
             "protocol": self.protocol.name,
             "fold": fold,
-            **{key: config[key] for key in ("recipe", "epochs", "batch", "seed", "validation_share", "cross_fit")},
-            **{key: config[key] for key in ("refit_before_validation", "unrelated_ids", "face_zoom", "views")},
-            **({"refit_from_steps": True} if self.steps.keeps_recent else {}),
-            **({"frozen": self.frozen.digest} if self.frozen else {}),
-            **({"also": [dataset.fingerprint for dataset in self.sets.also]} if self.sets.also else {}),
-            **({"teacher": self.teacher.digest, "teacher_weight": config.teacher_weight} if self.teacher else {}),
-            **{key: config[key].to_dict() for key in ("optimizer", "augment")},
         }
 
     def description(self) -> dict[str, Any]:
@@ -145,8 +142,12 @@ class Plan:
         """Ways in which this run is not what its name suggests."""
         notes = [note for note in (self.config.note, *self.known.notes) if note]
         method = self.pipeline.alignment.method
-        if self.seen.trained.likenesses and any(model.alignment.method != method for model in self.sources):
-            notes.append("The source model's photos had another --align, so near-copies of them may go unrecognised.")
+        aligned_otherwise = any(model.alignment.method != method for model in self.sources)
+        if aligned_otherwise and self.seen.trained.needs_same_alignment(self.dataset):
+            notes.append(
+                "The source model's photos were prepared with another --align, and it or this data set is from an "
+                "earlier release. Near-copies of those photos may go unrecognised."
+            )
         if known := int((self.protocol.given_val & self.known.trained).sum()):
             photos = wording.count_of(known, "photo")
             notes.append(f"Left out of validation: {photos} of people whom the source model trained on.")

@@ -19,6 +19,7 @@ from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.errors import UserError
+from faceage_jax.experiments.machine import Machine
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.experiments.starting_point import StartingPoint
 from faceage_jax.faces.align import MAX_ZOOM
@@ -33,18 +34,33 @@ from faceage_jax.training.step import Steps
 from faceage_jax.training.teacher import Teacher
 
 
-def make_plan(config: ConfigDict, data_root: epath.Path, stored: dict[str, Any] | None = None) -> Plan:
-    """`stored` is the record of the run that is being resumed."""
-    resuming = stored is not None and stored.get("identity", {}).get("batch") == config.batch
-    mesh.check_batch(config.batch, config.runtime.accumulate, resuming)
-    augment = Augmentation(**config.augment)
+def check_config(config: ConfigDict) -> None:
+    """Finds the mistakes that show without reading any data."""
+    if config.runtime.accumulate < 1:
+        raise UserError(f"runtime.accumulate is {config.runtime.accumulate}. Set it to 1 or more.")
     if not 1 <= config.face_zoom <= MAX_ZOOM:
         raise UserError(f"face_zoom is {config.face_zoom}. Set it from 1 to {MAX_ZOOM:g}.")
     if config.teacher_weight > 1:
         raise UserError(f"teacher_weight is {config.teacher_weight}. It is a share: set it from 0 to 1.")
-    steps_of(config, AgeScale())  # So that a mistake in the config shows before any data is read or drawn.
-    dataset, *also = open_sets(config, data_root)
-    return hosts.together(lambda: _with_data(config, dataset, also, augment, stored or {}))
+    Augmentation(**config.augment)
+    steps_of(config, AgeScale())
+
+
+def make_plan(
+    config: ConfigDict, data_root: epath.Path, stored: dict[str, Any] | None = None, machine: Machine | None = None
+) -> Plan:
+    """`stored` is the record of the run that is being resumed. `machine` is this one by default."""
+    machine = machine or Machine.here()
+    resuming = stored is not None and stored["config"]["batch"] == config.batch
+    mesh.check_batch(config.batch, machine.devices, config.runtime.accumulate, resuming)
+    sets = open_sets(config, data_root)
+    if stored:  # A run finds near-copies as it did when it began, so that folds which begin now fit the others.
+        kinds = stored["identity"]["hash_kinds"]
+        sets[: len(kinds)] = (
+            dataclasses.replace(one, hash_kinds=tuple(own)) for one, own in zip(sets, kinds, strict=False)
+        )
+    dataset, *also = sets
+    return hosts.together(lambda: _with_data(config, dataset, also, machine.platform, stored or {}))
 
 
 def open_sets(config: ConfigDict, data_root: epath.Path) -> list[Dataset]:
@@ -58,16 +74,18 @@ def open_sets(config: ConfigDict, data_root: epath.Path) -> list[Dataset]:
 
 
 def _with_data(
-    config: ConfigDict, dataset: Dataset, also: list[Dataset], augment: Augmentation, stored: dict[str, Any]
+    config: ConfigDict, dataset: Dataset, also: list[Dataset], platform: str, stored: dict[str, Any]
 ) -> Plan:
     protocol = _protocol(config, dataset, stored)
     protocol.check_fold(config.fold)
-    steps = steps_of(config, scale := _scale(config, dataset))
+    steps = steps_of(config, scale := _scale(config, dataset), platform)
     frozen_names(steps.architecture)  # It checks the resolution and train_blocks, before any download.
     sets = TrainingSets(dataset, protocol.same, also, scale, bool(config.teacher), config.unrelated_ids)
     alignment, runtime = dataset.description.alignment.zoomed(config.face_zoom), config.runtime
     pipeline = host_pipeline(dataset, alignment, config.res, config.batch, runtime.workers)
-    pipeline = dataclasses.replace(pipeline, augment=augment, views=max(1, config.views), also=also)
+    pipeline = dataclasses.replace(
+        pipeline, augment=Augmentation(**config.augment), views=max(1, config.views), also=also
+    )
     start = StartingPoint(config.init, steps.architecture, config.seed)
     teacher = Teacher(config.teacher, scale, config.teacher_weight, runtime.feature_cache) if config.teacher else None
     known = sets.known_to(seen := start.seen | teacher.seen if teacher else start.seen)
@@ -94,12 +112,12 @@ def _protocol(config: ConfigDict, dataset: Dataset, stored: dict[str, Any]) -> P
     )
 
 
-def steps_of(config: ConfigDict, scale: AgeScale) -> Steps:
+def steps_of(config: ConfigDict, scale: AgeScale, platform: str = "cpu") -> Steps:
     backbone, head = _part(config, "backbone"), _part(config, "head")
     blocks = None if config.train_blocks == "all" else int(config.train_blocks)
     return Steps(
         Architecture(backbone, head, config.res, scale, config.model.flip_average, config.model.median, blocks),
-        precision.compute_named(config.runtime.dtype, config.runtime.remat),
+        precision.compute_named(config.runtime.dtype, platform, config.runtime.remat),
         OptimizerSpec(**config.optimizer),
         config.runtime.accumulate,
         config.refit_from_steps,

@@ -1,27 +1,70 @@
-"""From a command's arguments to a plan and its workdir: a new run takes today's defaults, a stored one its own."""
+"""Turns a command's arguments into a plan and its workdir. A stored run is loaded, and a new one takes the defaults."""
 
 import contextlib
-import dataclasses
 import functools
-import glob
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from faceage_jax import xla
+from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import machine
+from faceage_jax.experiments import seeds, step_cost
 from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.identity import differences
-from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.identity import differences, settings_of
+from faceage_jax.experiments.load_config import load_config, refuse_ignored_fields, resumed_config, settings_in
+from faceage_jax.experiments.machine import Machine
 from faceage_jax.experiments.plan import Plan
-from faceage_jax.experiments.planning import make_plan, open_sets, steps_of
+from faceage_jax.experiments.planning import check_config, make_plan, open_sets
 
 log = logging.getLogger(__name__)
+
+
+class Request:
+    """What a command asks for. Every host must call its methods in the same order."""
+
+    def __init__(self, named: str | os.PathLike[str], overrides: Mapping[str, Any] | None, data: epath.Path) -> None:
+        self._load, self._data = functools.partial(load_config, os.fspath(named), overrides), data
+        self._given = settings_in(os.fspath(named), overrides)
+        self.config = hosts.together(self._load)
+        check_config(self.config)
+
+    def new_run(self, machine: Machine) -> Plan:
+        """Unless the user sets the batch, this takes the largest of the machine's batches that fits in memory."""
+        refuse_ignored_fields(self.config, self._given)
+        *larger, smallest = machine.batch_sizes(self.config, lambda: sum(len(one.rows) for one in self._sets))
+        for batch in larger:
+            plan = make_plan(self._load(batch), self._data, machine=machine)
+            if step_cost.compile_step(plan, machine).fits:
+                return plan
+        return make_plan(self._load(smallest), self._data, machine=machine)
+
+    def stored_run(self, record: dict[str, Any]) -> Plan:
+        return make_plan(self._resumed(record), self._data, record)
+
+    def in_default_workdir(self, fold: int | str) -> tuple[Plan, epath.Path] | None:
+        """Finds the run that the same command began, maybe on another machine or under an earlier release."""
+        dataset = self._sets[0]
+        for folder, record in hosts.on_lead(lambda: workdirs.default_runs(self.config.name, dataset.name)):
+            stored, config = record["identity"], self._resumed(record)
+            wanted = settings_of(config.to_dict()) | {"data": dataset.fingerprint, "fold": fold}
+            if not differences({key: stored.get(key) for key in wanted}, wanted):
+                plan = self.stored_run(record)
+                if not differences(stored, plan.identity(fold)):
+                    return plan, workdirs.resolved(folder)
+        return None
+
+    def _resumed(self, record: dict[str, Any]) -> ConfigDict:
+        stored = record["config"]
+        return resumed_config(stored, self.config if "batch" in stored["set_by_user"] else self._load(stored["batch"]))
+
+    @functools.cached_property
+    def _sets(self) -> list[Any]:
+        return open_sets(self.config, self._data)
 
 
 @contextlib.contextmanager
@@ -32,37 +75,31 @@ def planned(
     data_root: epath.Path,
     every_fold: bool = False,
 ) -> Iterator[tuple[Plan, epath.Path]]:
-    load = functools.partial(load_config, os.fspath(named), overrides)
-    today = load()
-    fold = "every" if every_fold else today.fold
-
-    def resumed(stored: dict[str, Any]) -> Plan:
-        config = load(kept=stored["kept"])
-        if changes := differences(today.to_dict(), config.to_dict()):
-            log.info("This run keeps the settings that it began under (default -> its own): %s.", changes)
-        return make_plan(config, data_root, stored)
-
-    with xla.compilation_cache(today.runtime.compilation_cache):
-        if stored := workdirs.stored_run(workdir):
-            plan = resumed(stored)
+    """Only host 0 looks at the workdir. If each host did, they could see different states and wait for each other."""
+    request = Request(named, overrides, data_root)
+    fold = "every" if every_fold else request.config.fold
+    with xla.compilation_cache(request.config.runtime.compilation_cache):
+        if record := hosts.on_lead(lambda: _stored_run(workdir)):
+            if "scored_model" in record["identity"]:
+                raise UserError(f"{workdir} holds another run: the score of a trained model. Choose another --workdir.")
+            found = request.stored_run(record), workdirs.resolved(workdir or "")
         else:
-            batch = machine.batch(today, lambda: sum(len(one.rows) for one in open_sets(today, data_root)))
-            plan = make_plan(today if batch == today.batch else load(kept={"machine_batch": batch}), data_root)
-        folder = workdirs.choose(workdir, today.name, plan.dataset.name, plan.identity(fold))
-        if not workdir and not folder.exists() and (begun := _begun_under_other_defaults(plan, fold, folder, load)):
-            plan, folder = resumed(workdirs.read_record(begun)), begun
+            found = None if workdir else request.in_default_workdir(fold)
+        if found:
+            plan, folder = found
+            if changes := differences(settings_of(request.config.to_dict()), settings_of(plan.config.to_dict())):
+                log.info("This run keeps the settings that it began with (default -> its own): %s.", changes)
+        else:
+            plan = request.new_run(Machine.here())
+            folder = workdirs.choose(workdir, plan.config.name, plan.dataset.name, plan.identity(fold))
         yield plan, folder
 
 
-def _begun_under_other_defaults(
-    plan: Plan, fold: int | str, own: epath.Path, load: Callable[..., ConfigDict]
-) -> epath.Path | None:
-    """The default workdir that the same command took on another machine, or under an earlier release."""
-    for path in sorted(own.parent.glob(f"{glob.escape(own.name[:-8])}{'[0-9a-f]' * 8}/config.json")):
-        with contextlib.suppress(UserError):  # Not a run that this release can read.
-            stored = workdirs.read_record(path.parent)
-            config = load(kept=stored["kept"])
-            then = dataclasses.replace(plan, config=config, steps=steps_of(config, plan.architecture.scale))
-            if not differences(stored["identity"], then.identity(fold)):
-                return path.parent
-    return None
+def _stored_run(named: workdirs.Named) -> dict[str, Any] | None:
+    """The record of the run in the workdir. A seed that has not begun takes the record of another seed beside it."""
+    if not named:
+        return None
+    workdir = workdirs.resolved(named)
+    siblings = seeds.folders_in(home) if (home := seeds.home_of(workdir)) != workdir else []
+    folder = next((folder for folder in (workdir, *siblings) if (folder / "config.json").exists()), None)
+    return workdirs.read_record(folder) if folder else None

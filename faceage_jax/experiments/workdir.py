@@ -3,20 +3,22 @@
 import contextlib
 import importlib.metadata
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from etils import epath
+from flax.traverse_util import unflatten_dict
 
 from faceage_jax import buckets, files
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.identity import differences
+from faceage_jax.experiments.identity import CONTENTS, differences, fingerprint, flatten, neutral_defaults, settings_of
 from faceage_jax.stored import migrations
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 _RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html", "split.csv", "cross_fit")
 
@@ -29,16 +31,27 @@ def read_record(workdir: epath.Path) -> dict[str, Any]:
         raise UserError(f"{workdir} holds a config.json that is not a run's. Choose another --workdir.")
     files.check_format(stored, FORMAT_VERSION, path)
     with files.parsing(path):
-        return migrations.run_record(stored)
-
-
-def stored_run(named: Named) -> dict[str, Any]:
-    """The record of the run that the workdir holds. Empty if it holds none."""
-    return read_record(resolved(named)) if named and (resolved(named) / "config.json").exists() else {}
+        record = migrations.run_record(stored)
+        if "scored_model" in record["identity"]:
+            return record
+        # The settings come from the config, so that fields which were added since compare as their defaults.
+        config = unflatten_dict(neutral_defaults() | flatten(record["config"]), ".")
+        contents = {key: record["identity"].get(key) for key in CONTENTS}
+        return record | {"config": config, "identity": settings_of(config) | contents}
 
 
 def choose(named: Named, config_name: str, dataset_name: str, identity: dict[str, Any]) -> epath.Path:
-    return resolved(named or f"runs/{config_name}-{dataset_name}-{files.fingerprint(identity)[:8]}")
+    return resolved(named or f"runs/{config_name}-{dataset_name}-{fingerprint(identity)[:8]}")
+
+
+def default_runs(config_name: str, dataset_name: str) -> list[tuple[str, dict[str, Any]]]:
+    """The default workdirs of a config and a data set, each with its record."""
+    runs = []
+    for folder in files.children(resolved("runs")):
+        if re.fullmatch(re.escape(f"{config_name}-{dataset_name}-") + "[0-9a-f]{8}", folder.name):
+            with contextlib.suppress(UserError, FileNotFoundError):  # It is not a run that this release can read.
+                runs.append((os.fspath(folder), read_record(folder)))
+    return [run for run in runs if "scored_model" not in run[1]["identity"]]
 
 
 def claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], dict[str, Any]]) -> None:
@@ -88,7 +101,7 @@ def _claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], d
             if not path.exists():
                 if found := [name for name in _RESULTS if (workdir / name).exists()]:
                     raise UserError(f"{workdir} holds {found[0]} but no config.json. Choose another --workdir.")
-                if any(workdir.glob("seed_*/config.json")):
+                if any((seed / "config.json").exists() for seed in files.children(workdir, "seed_*")):
                     raise UserError(
                         f"{workdir} holds several seeds. Give a range, as in seed=0-2, or another --workdir."
                     )

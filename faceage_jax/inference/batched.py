@@ -7,17 +7,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from faceage_jax import parallel
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import mesh
-from faceage_jax.distribution import Estimate
+from faceage_jax.distribution import Estimate, Examined
 from faceage_jax.faces.align import Alignment
 from faceage_jax.models import precision
 from faceage_jax.models.interface import Compute
-from faceage_jax.models.model import Architecture, Examined, Images
+from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, blank_model, model_with
 
 
@@ -29,8 +30,11 @@ def examine_rows(
         bins, width = len(architecture.scale), blank_model(architecture).backbone.width
         age, probabilities, embedding = (np.zeros(shape, np.float32) for shape in (0, (0, bins), (0, width)))
         return Examined(Estimate(age, probabilities), embedding)
+    compute = compute or precision.served()
     pipeline = dataclasses.replace(pipeline, batch=scoring_batch(head_alone=architecture.train_blocks == 0))
-    return over_rows(functools.partial(_compiled(architecture, compute or precision.served()), arrays), pipeline, rows)
+    return over_rows(
+        functools.partial(compiled_examine(architecture, compute, mesh.all_devices()), arrays), pipeline, rows
+    )
 
 
 def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
@@ -59,8 +63,8 @@ def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -
 
 
 @functools.cache
-def _compiled(architecture: Architecture, compute: Compute) -> Callable[[Arrays, Images], Examined]:
+def compiled_examine(architecture: Architecture, compute: Compute, devices: Mesh) -> Any:
     def examine(arrays: Arrays, images: Images) -> Examined:
         return model_with(architecture, compute, arrays).examine(images)
 
-    return mesh.jit(examine, mesh.all_devices(), batches=(False, True))
+    return mesh.jit(examine, devices, (False, True))

@@ -38,14 +38,12 @@ class FrozenFeatures:
         self._held: dict[str, bytes] = {}
 
         contents = parallel.map_in_threads(_digest, self._arrays.values())
-        settings = architecture.to_json()["backbone"], architecture.res, dict(zip(self._arrays, contents, strict=True))
-        self.digest = files.fingerprint(settings)
+        self.digest = files.fingerprint(dict(zip(self._arrays, contents, strict=True)))
+        settings = architecture.to_json()["backbone"], architecture.res, architecture.train_blocks, compute.name
         about = (
             f"{architecture.backbone}, {architecture.res} px, train_blocks={architecture.train_blocks}, {compute.name}"
         )
-        self._cache = FeatureCache(
-            folder, files.fingerprint([REVISION, self.digest, architecture.train_blocks, compute.name]), about
-        )
+        self._cache = FeatureCache(folder, files.fingerprint([REVISION, self.digest, settings]), about)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -83,7 +81,7 @@ class FrozenFeatures:
         key = self._keys[row, view]
         if (content := self._read(key)) is None:  # Neither the memory nor the disk had room.
             self._keep(key, content := np.asarray(self._alone(self._pictures.picture(row, view)[None])).tobytes())
-        return np.frombuffer(content, np.float32).reshape(self._shape)
+        return np.frombuffer(content, np.float32).reshape(self.shape)
 
     def _read(self, key: str) -> bytes | None:
         if key not in self._held and (content := self._cache.get(key)):
@@ -104,7 +102,8 @@ class FrozenFeatures:
         return functools.partial(compiled, jax.device_put(self._arrays, jax.local_devices()[0]))
 
     @functools.cached_property
-    def _shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one picture's features."""
         res = self._pictures.res
         return jax.eval_shape(self._function, self._arrays, np.zeros((1, res, res, 3), np.uint8)).shape[1:]
 

@@ -1,13 +1,16 @@
 """A fingerprint of a user's backbone or head, so that editing it makes another run.
 
-It reads bytecode, which a notebook's classes have too, and which comments and line numbers don't change.
+It reads each function's source text, without comments and layout. Where Python has no source, it reads the bytecode.
 """
 
+import ast
+import dataclasses
 import functools
 import inspect
 import site
 import sys
 import sysconfig
+import textwrap
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +22,8 @@ from faceage_jax import files
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-def code_digest(spec: type) -> str:
-    """Of the spec, and of every class, function and constant of the user's that it reaches."""
+def code_digest(spec: type, from_source: bool = True) -> str:
+    """A hash of the spec, and of every class, function and constant of the user's that it reaches."""
     visited: dict[int, Any] = {}  # Holds the values too, so that no id is used twice.
 
     def is_users(module: str | None) -> bool:
@@ -36,7 +39,7 @@ def code_digest(spec: type) -> str:
         if isinstance(value, tuple | list | dict):
             return [describe(item) for item in (value.items() if isinstance(value, dict) else value)]
         if isinstance(value, types.CodeType):
-            return describe((value.co_code, value.co_consts, value.co_names))
+            return (from_source and _source(value)) or describe((value.co_code, value.co_consts, value.co_names))
         if isinstance(value, functools.partial):
             return describe((value.func, value.args, value.keywords))
         if isinstance(value, property):
@@ -51,6 +54,8 @@ def code_digest(spec: type) -> str:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             return describe((value.__code__, value.__defaults__, value.__kwdefaults__, cells, globals_of(value)))
         members = {name: item for name, item in getattr(value, "__dict__", {}).items() if _is_written(name, item)}
+        if from_source and dataclasses.is_dataclass(value):  # Each Python version generates other methods.
+            members = {name: item for name, item in members.items() if "__" not in name or _has_source(item)}
         return describe((getattr(value, "__bases__", type(value)), members))
 
     def globals_of(function: types.FunctionType) -> list[Any]:
@@ -60,6 +65,19 @@ def code_digest(spec: type) -> str:
         return used + [vars(module)[name] for module in modules for name in names if name in vars(module)]
 
     return files.fingerprint(describe(spec))
+
+
+@functools.cache  # The file may be edited while the run goes on.
+def _source(code: types.CodeType) -> str:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):
+        return ""
+    return ast.unparse(tree)
+
+
+def _has_source(function: types.FunctionType) -> bool:
+    return not inspect.unwrap(function).__code__.co_filename.startswith("<") and function.__module__ != "dataclasses"
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

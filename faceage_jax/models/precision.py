@@ -10,11 +10,11 @@ from faceage_jax.errors import UserError
 from faceage_jax.models.interface import Compute
 
 
-def compute_named(name: str, remat: bool = False) -> Compute:
+def compute_named(name: str, platform: str = "cpu", remat: bool = False) -> Compute:
     if name not in ("auto", "float32", "mixed", "bfloat16"):
         raise UserError(f"runtime.dtype is {name!r}. Choose auto, float32, mixed or bfloat16.")
     if name == "auto":
-        name = served().name if jax.default_backend() == "cpu" else "bfloat16"
+        name = served().name if platform == "cpu" else "bfloat16"
     return Compute(name.replace("mixed", "float32"), remat, name == "mixed")
 
 

@@ -1,62 +1,73 @@
 """How what an earlier release stored is read today. Nothing is rewritten on disk.
 
-A release that changes a stored field, or a default of a recipe, raises that format's version and adds a step here.
+A new config field or a changed default needs no new version, since a run's config is loaded as it was stored.
 """
 
-import copy
 import re
 import unicodedata
 from typing import Any
 
 import numpy as np
 from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Indices, Known, Protocol
-from faceage_jax.models.interface import Compute
+from faceage_jax.models import registry
+from faceage_jax.models.code_digest import code_digest
 
-# Fields that version 1 gained one by one, each with the value that changes nothing.
-_NEUTRAL = {
-    "face_zoom": 1.0,
-    "model.median": False,
-    "model.forest.ordered": False,
-    "model.resnext.reopen_last_stage": False,
-    "optimizer.stage_decay": 1.0,
-}
-_DEGRADATIONS = ("sepia", "low_res", "blur", "dark", "jpeg", "surroundings")  # Since version 4.
-_FIRST_TUNED_RECIPE = (
-    *_NEUTRAL,
-    *("batch", "model.forest.update_every"),
-    *("optimizer.learning_rate", "optimizer.head_rate_scale", "optimizer.schedule"),
+_RATE = "optimizer.learning_rate"
+# The fields whose default in a recipe changed after each version. Such a field was not set by the run's user.
+_CHANGED_DEFAULTS = {1: ("model.flip_average",)}
+_CHANGED_AFTER_FIRST_TUNED_RECIPE = (
+    *("batch", "face_zoom", "model.median", "model.forest.ordered", "model.forest.update_every"),
+    *("model.resnext.reopen_last_stage", "optimizer.stage_decay", "optimizer.head_rate_scale", "optimizer.schedule"),
+    _RATE,
 )
 
 
 def run_record(stored: dict[str, Any]) -> dict[str, Any]:
-    """A workdir's config.json. `kept` holds the run's settings that today's defaults would get wrong."""
-    record: dict[str, Any] = copy.deepcopy(stored) | {"kept": {}}
-    config, identity = record["config"], record["identity"]
-    if stored["format_version"] == 1 and "model" in identity:  # A trained model's score has no recipe.
-        for key, value in _NEUTRAL.items():
-            section, _, field = key.rpartition(".")
-            (_at(config, section) if section else config).setdefault(field, value)
-        changed = ["model.flip_average"]
-        if config["recipe"] == "tuned" and config.get("recipe_revision", 1) == 1:
-            changed += _FIRST_TUNED_RECIPE
-        record["kept"] = {key: _at(config, key) for key in changed}
-        record["kept"] |= {"optimizer.plateau_checks": 1, "model.classes": bool(identity["model"]["scale"]["groups"])}
-        identity |= {"face_zoom": config["face_zoom"], "validation_share": None, "cross_fit": 0, "views": 1}
-        identity["optimizer"] |= {"stage_decay": config["optimizer"]["stage_decay"], "plateau_checks": 1}
-        identity["model"] |= {"median": config["model"]["median"], "train_blocks": None, "shift": 0.0}
-        for part in (identity["model"]["backbone"], identity["model"]["head"]):
-            part |= config["model"][part["name"]]
-    if stored["format_version"] <= 2:
-        record["kept"]["refit_from_steps"] = False
-    if stored["format_version"] <= 3 and "augment" in identity:
-        identity["augment"] |= dict.fromkeys(_DEGRADATIONS, 0.0)
-        record["kept"] |= {f"augment.{name}": 0.0 for name in _DEGRADATIONS}
-    record["kept"]["machine_batch"] = config.get("machine_batch", 0)  # Up to version 2, no machine had a say.
-    return record
+    """A workdir's config.json, as version 5 would hold it.
+
+    Up to version 4 it did not say which fields the user had set. So all count as the user's, except those that are
+    known to have been defaults.
+    """
+    version, config, identity = stored["format_version"], flatten_dict(stored["config"], sep="."), stored["identity"]
+    if version > 4 or "scored_model" in identity:
+        return stored
+    defaults = {key for changed, keys in _CHANGED_DEFAULTS.items() if version <= changed for key in keys}
+    if config.pop("recipe_revision", 1) == version == 1 and config["recipe"] == "tuned":
+        defaults.update(_CHANGED_AFTER_FIRST_TUNED_RECIPE)
+    if machine_batch := config.pop("machine_batch", 0):
+        defaults.add("batch")
+    # The recipe's rate ignored a batch that a config file set.
+    recipe_batch = machine_batch or (32 if config["size"] == "nano" else 16)
+    recipe_rates = np.array([2e-4, 1e-3, 2e-3, 2.25e-3]) * (recipe_batch / 32) ** 0.5
+    if config["recipe"] == "tuned" and config["batch"] != recipe_batch and config[_RATE] in recipe_rates:
+        defaults.add(_RATE)
+    users = sorted(config.keys() - defaults)
+    config.setdefault("model.classes", bool(identity["model"]["scale"]["groups"]))
+    contents = {
+        "also": identity.get("also", []),
+        "hash_kinds": [["likeness"]] * (1 + len(identity.get("also", []))),
+        "frozen": "unknown" if "frozen" in identity else None,  # That digest also covered the backbone's fields.
+        "code": {kind: _source_digest(kind, identity["model"][kind]) for kind in ("backbone", "head")},
+    }
+    config = unflatten_dict(config | {"set_by_user": users, "extends": ""}, ".")
+    return stored | {"config": config, "identity": identity | contents}
+
+
+def _source_digest(kind: str, part: dict[str, Any]) -> str:
+    """Up to version 4, a user's part was known by its bytecode."""
+    digest, spec = part.get("(code)", ""), registry.specs(kind).get(part["name"])
+    return code_digest(spec) if digest and spec and digest == code_digest(spec, from_source=False) else digest
+
+
+def teacher_settings(model_record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A teacher's architecture and alignment as stored, with the fields that a model of version 1 lacks."""
+    later = {"median": False, "train_blocks": None, "shift": 0.0}
+    return later | model_record["architecture"], model_record["alignment"]
 
 
 def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol | None:
@@ -80,26 +91,6 @@ def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol
     return Version1Protocol(name, rows, PhotoGraph.of(rows), public=True)
 
 
-def seen_record(stored: dict[str, Any], model_version: int) -> dict[str, Any]:
-    """A model's seen.json. Version 1 did not tell validated-on from trained-on, so all counts as trained on."""
-    if model_version > 1:
-        return stored
-    note = "The source model or an ancestor is of format 1, and knows a near-copy only beside its original."
-    nothing: dict[str, Any] = {"photos": [], "likenesses": [], "people": {}}
-    return {"trained": stored | {"likenesses": []}, "validated": nothing, "notes": [note]}
-
-
-def served_compute(model_record: dict[str, Any], today: Compute) -> Compute:
-    """A model of version 1 keeps its ages to the last digit, which rounder products would move."""
-    return Compute() if model_record["format_version"] == 1 else today
-
-
 def checkpoint_tree(step_folder: epath.Path, item: str) -> epath.Path:
     """Version 1 wrote the tree straight into the step's folder."""
     return step_folder / item if (step_folder / item).exists() else step_folder
-
-
-def _at(config: dict[str, Any], key: str) -> Any:
-    for name in key.split("."):
-        config = config[name]
-    return config

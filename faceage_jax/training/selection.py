@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from faceage_jax.data.leakage.graph import FOLDS, person_folds
 from faceage_jax.distribution import Spread
-
-_PARTS = 5
 
 
 class CrossPicked(NamedTuple):
@@ -20,11 +19,11 @@ class CrossPicked(NamedTuple):
 
     @classmethod
     def empty(cls, photos: int) -> Self:
-        return cls(np.full(_PARTS, np.inf), np.full((3, photos), np.nan, np.float32))
+        return cls(np.full(FOLDS, np.inf), np.full((3, photos), np.nan, np.float32))
 
     def after_epoch(self, spread: Spread, misses: Float[np.ndarray, " val"], people: Int[np.ndarray, " val"]) -> Self:
-        part = np.unique(people, return_inverse=True)[1] % _PARTS
-        others = np.array([misses[part != own].mean() if (part != own).any() else np.inf for own in range(_PARTS)])
+        part = person_folds(people)
+        others = np.array([misses[part != own].mean() if (part != own).any() else np.inf for own in range(FOLDS)])
         return type(self)(np.minimum(others, self.lowest), np.where((others < self.lowest)[part], spread, self.spreads))
 
     def or_else(self, kept: Spread) -> Spread:

@@ -69,8 +69,11 @@ class Steps:
 
     def train(
         self, state: TrainState, batch: Batch, requests: UInt8[Array, " batch"], run: RunConstants
-    ) -> tuple[TrainState, Logs, UInt8[Array, ""]]:
-        """`requests` ride along with the batch, so that every host learns of any host's at the same step."""
+    ) -> tuple[TrainState, Logs, UInt8[Array, ""], Recent | None]:
+        """One step. The last result is for `remember`, and stays sharded so that a step gathers no features.
+
+        `requests` come with the batch, so that every host learns of any host's request at the same step.
+        """
         params = state.weights.params
         keys = jax.random.split(jax.random.fold_in(jax.random.key(run.seed), state.step), len(batch.labels))
         gradients, model_state, logs, features = self._gradients(state.weights, batch, keys)
@@ -80,10 +83,11 @@ class Steps:
         )
         weights = Weights(optax.tree.add_scale(params, rate, updates), model_state)
         logs |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(gradients)}
-        if recent := state.recent:
-            newest = Recent(features, jnp.asarray(batch.labels), jnp.ones(len(features), bool))
-            recent = jax.tree.map(_put_in_front, newest, recent)
-        return TrainState(state.step + 1, weights, moments, state.plateau, recent), logs, requests.max()
+        newest = Recent(features, jnp.asarray(batch.labels), jnp.ones(len(features), bool)) if state.recent else None
+        return state._replace(step=state.step + 1, weights=weights, moments=moments), logs, requests.max(), newest
+
+    def remember(self, recent: Recent, newest: Recent) -> Recent:
+        return jax.tree.map(_put_in_front, newest, recent)
 
     def after_validation(self, plateau: Any, error: Float[Array, ""]) -> Any:
         return self.optimizer.plateau().update((), plateau, value=error)[1]
@@ -142,7 +146,8 @@ class Compiled:
     def __init__(self, steps: Steps, mesh: Mesh) -> None:
         self._steps, self._mesh = steps, mesh
         self.begin = meshes.jit(steps.begin, mesh, donate_argnums=0)
-        self.train = meshes.jit(steps.train, mesh, (False, True, True, False), donate_argnums=0)
+        self.train = meshes.jit(steps.train, mesh, (False, True, True, False), (False,) * 3 + (True,), donate_argnums=0)
+        self.remember = meshes.jit(steps.remember, mesh, (False, True))
         self.after_validation = meshes.jit(steps.after_validation, mesh)
         self.outputs = meshes.jit(steps.outputs, mesh, (False, True))
         self.refit = meshes.jit(steps.refit, mesh)
@@ -153,8 +158,12 @@ class Compiled:
         """With shapes in place of arrays."""
         return self.begin.eval_shape(learning_weights(blank_model(self._steps.architecture)))
 
-    def prepare(self, batch: int, example: Any, taught: bool = False) -> Any:
+    def prepare(self, batch: int, example: Any, taught: bool = False) -> jax.stages.Compiled:
         """Compiles `train` ahead of its first call, for a batch of inputs like `example`."""
+        return self.train.lower(*self.train_inputs(batch, example, taught)).compile()
+
+    def train_inputs(self, batch: int, example: Any, taught: bool) -> tuple[Any, ...]:
+        """The arguments of `train`, with shapes in place of arrays."""
 
         def like(leaf: Any, *rows: int) -> Any:
             sharding = meshes.by_batch(self._mesh) if rows else meshes.replicated(self._mesh)
@@ -163,9 +172,12 @@ class Compiled:
         lessons = like(self._steps.architecture.scale.bins, batch) if taught else None
         inputs = Batch(like(example, batch), like(np.zeros(2, np.float32), batch), lessons), like(np.uint8(), batch)
         state, constants = jax.tree.map(like, (self.blank_state, RunConstants(np.uint32(), np.int32())))
-        return self.train.lower(state, *inputs, constants).compile()
+        return state, *inputs, constants
 
 
-@functools.cache
-def compiled(steps: Steps) -> Compiled:
-    return Compiled(steps, meshes.all_devices())
+def compiled(steps: Steps, mesh: Mesh | None = None) -> Compiled:
+    """The one `Compiled` for these steps, by default on all devices."""
+    return _shared(steps, mesh or meshes.all_devices())
+
+
+_shared = functools.cache(Compiled)

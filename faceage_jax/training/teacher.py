@@ -16,7 +16,7 @@ from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import scoring_batch
 from faceage_jax.inference.examiner import Examiner
 from faceage_jax.inference.frozen import REVISION, progress_bar
-from faceage_jax.stored import model_folder
+from faceage_jax.stored import migrations, model_folder
 from faceage_jax.stored.feature_cache import FeatureCache
 
 _BATCHES_AT_ONCE = 16  # Then they are cached, and a stop signal is heard.
@@ -31,9 +31,7 @@ class Teacher:
         if (own := model.architecture.scale).groups and own != scale:
             raise UserError(f"The teacher only names the {own}, and the student has {scale}. Name a teacher in years.")
         self.label, self.seen = model.label(named), model.seen()
-        self.digest = files.fingerprint(
-            [model.digest, model.architecture.to_json(), dataclasses.asdict(model.alignment)]
-        )
+        self.digest = files.fingerprint([model.digest, *migrations.teacher_settings(model.record)])
         about = f"answers of the teacher {model.architecture}, {model.compute.name}"
         self._cache = FeatureCache(cache, files.fingerprint([REVISION, self.digest, model.compute.name]), about)
         self._held: dict[str, bytes] = {}

@@ -17,9 +17,6 @@ Kernel = Float[Array, "3 3 group_width channels"]
 _SLICE = 16  # Channels in each dense convolution of the block-diagonal form.
 
 
-native_only = functools.partial(target.tracing_for, "portable")
-
-
 class GroupedConv(nnx.Module):
     def __init__(self, channels: int, groups: int, stride: int, rngs: nnx.Rngs) -> None:
         shape = (3, 3, channels // groups, channels)
