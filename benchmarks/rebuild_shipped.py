@@ -140,7 +140,7 @@ def main() -> None:
     root, out = data_root(args.data_dir), epath.Path(args.out).resolve()
     sets = [open_dataset(name, root) for name in ("utkface_holdout", "aaf")]
 
-    plan = make_plan(load_config("siglip:dataset=utkface_holdout,init=pretrained", RECIPE), root)
+    plan = make_plan(load_config("siglip:dataset=utkface_holdout,init=pretrained,head=prior", RECIPE), root)
     assert plan.start.base
     arrays = plan.start.arrays | {"head.captions": captions(plan.start.base.published)}
     seen = Seen()

@@ -19,7 +19,7 @@ from faceage_jax.data.dataset import data_root, open_dataset
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Protocol
-from faceage_jax.scoring.uncertainty import bootstrap_interval
+from faceage_jax.scoring.uncertainty import mae_interval
 
 RES, BATCH = 112, 32
 MODELS: dict[str, tuple[str, float, dict[str, Any]]] = {  # With the peak rate.
@@ -72,7 +72,7 @@ def main() -> None:
     train(model, rate, pipeline, split["train"], args.epochs, args.seed)
     for part in ("val", "test"):
         own = errors(model, pipeline, split[part])
-        low, high = bootstrap_interval(own, protocol.people[split[part]]) or (math.nan, math.nan)
+        low, high = mae_interval(own, protocol.people[split[part]]) or (math.nan, math.nan)
         print(f"{part}: MAE {own.mean():.2f} ({low:.2f}-{high:.2f}) on {len(own)} photos")
 
 

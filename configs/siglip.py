@@ -26,6 +26,8 @@ def get_config(options: common.Options = "") -> ConfigDict:
     config.model.prior.minors_weight = 3.0
     config.update(res=choices.res or (64 if nano else 224), face_zoom=1.0, cross_fit=5)
     config.update(init=choices.init or ("random" if nano else "zero-shot"), train_blocks=choices.train_blocks or "0")
-    config.model.update(backbone="siglip", head="softmax" if nano else "prior")
+    # The head `prior` needs captions, which only a trained model can give it.
+    bare_weights = config.init in ("random", "imagenet", "pretrained") or config.init.endswith(".safetensors")
+    config.model.update(backbone="siglip", head="softmax" if nano or bare_weights else "prior")
     config.runtime.checkpoint_steps = 0
     return config

@@ -20,6 +20,7 @@ from faceage_jax.experiments.load_config import load_config, refuse_ignored_fiel
 from faceage_jax.experiments.machine import Machine
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.experiments.planning import check_config, make_plan, open_sets
+from faceage_jax.models.heads.prior import check_captions
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +37,13 @@ class Request:
     def new_run(self, machine: Machine) -> Plan:
         """Unless the user sets the batch, this takes the largest of the machine's batches that fits in memory."""
         refuse_ignored_fields(self.config, self._given)
-        *larger, smallest = machine.batch_sizes(self.config, lambda: sum(len(one.rows) for one in self._sets))
-        for batch in larger:
+        sizes = machine.batch_sizes(self.config, lambda: sum(len(one.rows) for one in self._sets))
+        for batch in sizes:
             plan = make_plan(self._load(batch), self._data, machine=machine)
-            if step_cost.compile_step(plan, machine).fits:
-                return plan
-        return make_plan(self._load(smallest), self._data, machine=machine)
+            check_captions(plan.architecture.head, plan.start.trained.arrays if plan.start.trained else {})
+            if batch == sizes[-1] or step_cost.compile_step(plan, machine).fits:
+                break
+        return plan
 
     def stored_run(self, record: dict[str, Any]) -> Plan:
         return make_plan(self._resumed(record), self._data, record)

@@ -7,9 +7,8 @@ import ast
 import dataclasses
 import functools
 import inspect
-import site
+import re
 import sys
-import sysconfig
 import textwrap
 import types
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ import numpy as np
 
 from faceage_jax import files
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = re.compile("(site|dist)-packages")
 
 
 def code_digest(spec: type, from_source: bool = True) -> str:
@@ -28,7 +27,7 @@ def code_digest(spec: type, from_source: bool = True) -> str:
 
     def is_users(module: str | None) -> bool:
         package, file = str(module).partition(".")[0], getattr(sys.modules.get(str(module)), "__file__", None)
-        library = package in ("faceage_jax", *sys.stdlib_module_names) or str(file).startswith(_INSTALLED)
+        library = package in ("faceage_jax", *sys.stdlib_module_names) or _INSTALLED.search(str(file))
         return package == spec.__module__.partition(".")[0] or not library
 
     def describe(value: Any) -> Any:

@@ -46,7 +46,10 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
     recipe_rates = np.array([2e-4, 1e-3, 2e-3, 2.25e-3]) * (recipe_batch / 32) ** 0.5
     if config["recipe"] == "tuned" and config["batch"] != recipe_batch and config[_RATE] in recipe_rates:
         defaults.add(_RATE)
+    if config["name"] == "siglip" and config["model.head"] == "prior":  # It was the default for bare weights too.
+        defaults.add("model.head")
     users = sorted(config.keys() - defaults)
+    config["model.ordinal.shared"] = False
     config.setdefault("model.classes", bool(identity["model"]["scale"]["groups"]))
     contents = {
         "also": identity.get("also", []),
