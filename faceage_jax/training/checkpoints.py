@@ -46,14 +46,15 @@ class Checkpoints:
         self._saving: int | None = None
         # Orbax's asynchronous mode would hold up training during the checksum, the finiteness check and its own copy.
         self._background = ThreadPoolExecutor(1)
-        self._task: Future[Any] = self._background.submit(bool)
+        self._task: Future[Any] = self._background.submit(lambda: None)  # The latest task for that thread.
         self._buffers: dict[str, np.ndarray] = {}
 
     def make_room(self, arrays: dict[str, Any]) -> None:
         """Prepares host memory for these arrays in the background, because new memory is slow to fill."""
         if hosts.is_lead():
             self._buffers = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
-            self._task = self._background.submit(lambda: [buffer.fill(0) for buffer in self._buffers.values()])
+            for buffer in self._buffers.values():
+                self._task = self._background.submit(buffer.fill, 0)
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
         """Copies the arrays and starts to write them. The next `save` or `wait` reports a failure."""
