@@ -8,7 +8,7 @@ from faceage_jax.library_call import library_call as _library_call
 
 if TYPE_CHECKING:
     from faceage_jax.ages import AgeScale
-    from faceage_jax.api import Run, calibrate, evaluate, train
+    from faceage_jax.api import Run, calibrate, evaluate, plan, train
     from faceage_jax.data_prep.prepare import prepare
     from faceage_jax.distribution import Estimate
     from faceage_jax.experiments.compare import compare
@@ -21,11 +21,11 @@ __version__ = "0.2.0"
 __all__ = [
     "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features", "Head",
     "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError",
-    "calibrate", "compare", "evaluate", "prepare", "register", "train",
+    "calibrate", "compare", "evaluate", "plan", "prepare", "register", "train",
 ]  # fmt: skip
 _HOMES = {
     "ages": ("AgeScale",),
-    "api": ("Run", "calibrate", "evaluate", "train"),
+    "api": ("Run", "calibrate", "evaluate", "plan", "train"),
     "data_prep.prepare": ("prepare",),
     "experiments.compare": ("compare",),
     "inference.answers": ("Face", "Skipped", "Track"),

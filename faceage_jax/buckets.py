@@ -33,9 +33,6 @@ class BucketPath(gpath.PosixGPath):
     def iterdir(self) -> Iterator[Self]:
         return (path for path in self._paths(self._ask("ls", detail=False)) if path != self)
 
-    def glob(self, pattern: str) -> Iterator[Self]:
-        return self._paths((self / pattern)._ask("glob"))
-
     def read_bytes(self) -> bytes:
         return self._ask("cat_file")
 

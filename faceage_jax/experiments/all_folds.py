@@ -10,7 +10,7 @@ from etils import epath
 from faceage_jax import files
 from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.errors import Preempted, UserError
-from faceage_jax.experiments import duration, one_run, pooling
+from faceage_jax.experiments import one_run, pooling, step_cost
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.scoring import results
@@ -28,7 +28,7 @@ def evaluate(
         raise UserError("With protocol=all or runtime.score_test off there is no test score to pool. Use `train`.")
     folds, identity = _parse_folds(chosen, plan), plan.identity("every")
     one_run.announce(plan, workdir)
-    duration.warn_of_days(plan, {fold: pooling.fold_dir(workdir, fold) for fold in folds})
+    step_cost.warn_of_days(plan, {fold: pooling.fold_dir(workdir, fold) for fold in folds})
     workdirs.claim(workdir, identity, lambda: {"config": plan.config.to_dict()})
     for fold in folds:
         if any(hosts.gather(interrupts.is_terminated())):

@@ -15,7 +15,7 @@ from faceage_jax.distribution import Examined
 from faceage_jax.errors import UserError
 from faceage_jax.experiments import cross_fit, familiar_faces
 from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.identity import but_for_the_seed
+from faceage_jax.experiments.identity import but_for_the_seed, fingerprint
 from faceage_jax.experiments.plan import Plan
 from faceage_jax.inference.batched import examine_rows
 from faceage_jax.models.weights import Arrays, frozen_names
@@ -212,7 +212,7 @@ def _conclude(
         best_epoch=int(fitted.progress.best["epoch"]),
         history=fitted.progress.history,
     )
-    run = plan.description() | {"settings": files.fingerprint(but_for_the_seed(plan.identity(fold)))}
+    run = plan.description() | {"settings": fingerprint(but_for_the_seed(plan.identity(fold)))}
     metrics = results.compose(run, predictions, [record.under(calibration)], len(plan.protocol), notes)
     if len(val):
         scores = score(Predictions.of(dataset, val, validation.estimate, Calibration(), scale, fold))
