@@ -4,8 +4,11 @@
 `format_1.tar.xz` holds whole folders that it wrote: data sets of drawn faces, finished runs and a half-done one.
 `format_2_runs.tar.xz` holds what version 2 made of one of those sets: a finished run, and a half-done one in `runs/`.
 `format_3_runs.tar.xz` holds the same of version 3, with augmented views of frozen features.
+`format_4_runs.tar.xz` holds version 4's: a finished run, half-done frozen and distilled runs, one fold of five, and the
+predictions with which that version finished them.
 """
 
+import csv
 import hashlib
 import json
 import shutil
@@ -152,6 +155,27 @@ def test_a_half_done_run_of_format_3_takes_no_later_augmentation(old, monkeypatc
         [float(row["predicted_age"]) for row in predictions_of(own)] for own in (run.workdir, old / "format_3/finished")
     )
     assert ours == pytest.approx(theirs, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "choices"),
+    [("frozen", "head=ordinal"), ("distilled", "teacher=frozen,seed=1"), ("folds", "protocol=kfold")],
+)
+def test_half_done_runs_of_format_4_end_as_they_would_have(tmp_path, monkeypatch, name, choices):
+    shutil.unpack_archive(Path(__file__).parent / "format_4_runs.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FACEAGE_PRECISION", "float32")
+    config = f"siglip:dataset=fourth,size=nano,res=32,epochs=4,batch=8,{choices}"
+    options = {"overrides": {"cross_fit": 0}, "data_dir": "data"}
+    if name == "folds":
+        run = faceage_jax.evaluate(config, workdir="folds", folds=[0, 1], **options)
+    else:
+        run = faceage_jax.train(config, **options)
+        assert run.metrics["resumed_from_step"] == 3
+    with open(f"expected/{name}.csv", newline="") as file:
+        expected = {row["path"]: float(row["predicted_age"]) for row in csv.DictReader(file)}
+    ours = {row["path"]: float(row["predicted_age"]) for row in predictions_of(run.workdir)}
+    assert ours == pytest.approx(expected, abs=0.01)
 
 
 def test_old_results_can_be_compared(second, faceage, tmp_path):
