@@ -10,7 +10,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import av
 import cv2
@@ -26,8 +26,6 @@ Video = str | os.PathLike[str] | bytes | IO[bytes] | Iterable[Photo]
 
 # Playlists and the like are left out: they would have FFmpeg open other files, or the network.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg"}
-# Before version 19, PyAV refuses a video whose title is not UTF-8. Version 19 accepts it, and has no such argument.
-_ANY_TITLE: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _LOOK_AHEAD = 4  # Frames. This many B-frames usually depend on a frame that is shown after them.
 _THREADS = 4  # Each one delays the report of a failed packet by a frame.
 _LONGEST_GAP = 10  # Seconds. As in FFmpeg, a longer gap in a format such as MPEG-TS is where two clips were joined.
@@ -98,7 +96,7 @@ def _from_file(source: object) -> Iterator[Frame]:
             file = opened.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
         except (OSError, ValueError) as error:  # ValueError: the path holds a null character.
             raise UnreadablePhoto(decode.why_unopened(error)) from error
-        container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS, **_ANY_TITLE))
+        container = opened.enter_context(av.open(file, "r", container_options=_OPTIONS))
         if not isinstance(stream := container.streams.best("video"), av.VideoStream):
             raise UnreadablePhoto("holds no video")
         if (decoder := stream.codec_context) is None:
