@@ -47,7 +47,7 @@ class Spread(NamedTuple):
 
 
 def quantile(probabilities: Probabilities, level: float | Float[Any, "faces 1"], scale: AgeScale) -> Years:
-    """With each age's mass spread evenly from half a year below it to half a year above."""
+    """Returns a quantile, taking each age's mass as spread evenly over the year around that age."""
     before = probabilities.cumsum(-1) - probabilities
     return scale.first - 0.5 + ((level - before) / probabilities.clip(1e-9)).clip(0, 1).sum(-1)
 
@@ -61,7 +61,7 @@ def mean(probabilities: Probabilities, scale: AgeScale) -> Years:
 
 
 def shifted(estimate: Estimate, years: float, scale: AgeScale) -> Estimate:
-    """Each age's mass moves to the two ages around its new place, and stops at the ends of the scale."""
+    """Adds `years` to the estimate and its distribution. Mass that would leave the scale stays at its end."""
     if not years:
         return estimate
     moves = (1 - abs((scale.bins + years).clip(scale.first, scale.last)[:, None] - scale.bins[None])).clip(0)
@@ -69,7 +69,7 @@ def shifted(estimate: Estimate, years: float, scale: AgeScale) -> Estimate:
 
 
 def rescaled(probabilities: Probabilities, source: AgeScale, target: AgeScale) -> Probabilities:
-    """Ages beyond `target` go to its ends, and an age between two groups to the nearer."""
+    """Moves a distribution to another scale. Each age goes to the nearest age or group of `target`."""
     if source == target:
         return probabilities
     low, high = group_ranges(target.groups).T if target.groups else (target.bins, target.bins)
@@ -88,7 +88,7 @@ def bins_inside(ranges: Float[Any, "ranges 2"], scale: AgeScale) -> Bool[Any, "r
 
 
 def likeliest_group(probabilities: Probabilities, scale: AgeScale, groups: tuple[str, ...]) -> Int[Any, " faces"]:
-    """The index of the group with the most mass. A model of age groups answers among its own."""
+    """Returns the index of the most probable of `groups`. A model of age groups chooses among its own."""
     if scale.groups:
         return probabilities.argmax(-1)
     return (probabilities @ bins_inside(group_ranges(groups), scale).T.astype("float32")).argmax(-1)

@@ -1,4 +1,4 @@
-"""A comparison as a table for a terminal, Markdown, LaTeX or JSON. Names come from the user, and stay text in each."""
+"""A comparison as a plain table, Markdown, LaTeX or JSON. Names come from the user, so they are escaped."""
 
 import json
 import re
@@ -92,17 +92,17 @@ def _notes(comparison: Comparison) -> list[str]:
         test = f"on {wording.one_line(group['dataset'])}{drawn}: {group['covers']}."
         names.setdefault(test, []).append(wording.one_line(group["name"]))
     notes = [f"Test of {', '.join(own)} {test}" if len(names) > 1 else f"Test {test}" for test, own in names.items()]
-    notes.append("SD is between seeds. Intervals allow for the choice of test people and of seeds.")
+    notes.append("SD is the standard deviation between seeds. Intervals allow for the choice of test people and seeds.")
     if len(groups) > 1:
         notes.append("Differences are each row minus the first, paired by photo.")
     if any(len(group["runs"]) == 1 for group in groups):
-        notes.append("With one seed, an interval leaves out that row's chance in training.")
+        notes.append("For a row with one seed, the interval does not include the variation between seeds.")
     return notes
 
 
 def _changes(comparison: Comparison) -> list[str]:
     def listed(changes: dict[str, Any]) -> str:
-        # Another backbone or head says more than each of its fields.
+        # Another backbone or head is listed first, because it says more than its fields.
         keys = sorted(changes, key=lambda key: (not key.endswith(".name"), changes[key] is None, key.count(".")))
         return wording.some_of([wording.one_line(f"{key}={changes[key]}") for key in keys], 4)
 

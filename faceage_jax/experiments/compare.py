@@ -1,4 +1,4 @@
-"""Finished runs side by side: those that differ only in the seed form a group, and the first group is the baseline."""
+"""Comparing finished runs. Runs that differ only in the seed form a group, and the first group is the baseline."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ class DifferentTestSets(UserError):
 
 @library_call()
 def compare(named: PathLike | Iterable[PathLike]) -> dict[str, Any]:
-    """What `faceage compare --format=json` prints. Each workdir holds a run, pooled folds, a score, or seeds."""
+    """Returns what `faceage compare --format=json` prints, for workdirs of `train` or `evaluate`."""
     given = [named] if isinstance(named, str | os.PathLike) else named
     folders = {workdirs.resolved(folder): folder for name in given for folder in _runs_in(buckets.path(name))}
     if not folders:
@@ -42,7 +42,7 @@ def compare(named: PathLike | Iterable[PathLike]) -> dict[str, Any]:
     for run in runs:
         by_settings.setdefault(files.fingerprint(run.settings), []).append(run)
     groups = [_in_seed_order(group) for group in by_settings.values()]
-    # One table of these photos may name people whom another does not.
+    # One run's table may have subject ids that another's lacks.
     people = functools.reduce(together, (run.people for run in runs), np.arange(len(first.people)))
     return {
         "figure": first.figure,
@@ -66,8 +66,8 @@ def _check_comparable(first: FinishedRun, other: FinishedRun) -> None:
     if not first.tested_as(other) or first.figure != other.figure:
         one, another = (f"{run.workdir} ({run.about['dataset']}: {run.about['covers']})" for run in (first, other))
         raise DifferentTestSets(
-            f"{one} and {another} have different test sets, so their scores cannot be compared. Use one data set, "
-            "protocol and fold, and models in init and teacher that have seen the same test photos, or none."
+            f"{one} and {another} have different test sets, so their scores cannot be compared. Use the same data set, "
+            "protocol and fold. Models in init and teacher must also have seen the same test photos, if any."
         )
 
 
@@ -79,7 +79,7 @@ def _in_seed_order(group: list[FinishedRun]) -> list[FinishedRun]:
 
 
 def _names(groups: list[list[FinishedRun]]) -> list[str]:
-    """The shortest that tell the groups apart: what a group's folder names share, or else a whole path."""
+    """Names each group by what its folder names share, or by a whole path if those names are not distinct."""
 
     def shared(group: list[FinishedRun]) -> str:
         homes = {seeds.home_of(workdirs.resolved(run.workdir)).name for run in group}

@@ -1,4 +1,4 @@
-"""What rows of a data set are like, as a model's `Familiarity` records and judges it."""
+"""Fitting and applying the out-of-distribution check on rows of a data set."""
 
 import math
 
@@ -11,26 +11,24 @@ from faceage_jax.data.shards import FaceSource
 from faceage_jax.distribution import Examined
 from faceage_jax.faces.quality import Quality, thumbnail
 from faceage_jax.scoring.familiarity import Familiarity, Looks, Points
-from faceage_jax.scoring.familiarity import note as out_of_distribution_note
 
 _MOST_PHOTOS = 1000  # More would add nothing.
 
 
 def record(dataset: Dataset, rows: Indices, embeddings: Points, people: Codes) -> Familiarity:
-    """`embeddings` are of `rows`, and `people` of the whole data set."""
+    """Fits the check to `rows`. `embeddings` belong to those rows, and `people` to the whole data set."""
     seen, qualities = measured(dataset, rows, embeddings)
     return Familiarity.fit(seen, qualities, people[_some(rows)])
 
 
-def note(familiarity: Familiarity, dataset: Dataset, rows: Indices, examined: Examined) -> list[str]:
-    """Returns a warning if many of these faces are out of distribution."""
+def flags(familiarity: Familiarity, dataset: Dataset, rows: Indices, examined: Examined) -> np.ndarray:
+    """Returns which faces are out of distribution."""
     looks, _ = measured(dataset, rows, examined.embedding)
-    flags = familiarity.for_each(_some(examined.estimate.age), lambda layer: layer.unlike(looks))
-    return list(filter(None, [out_of_distribution_note(int(flags.sum()), len(flags))]))
+    return familiarity.for_each(_some(examined.estimate.age), lambda layer: layer.unlike(looks))
 
 
 def measured(dataset: Dataset, rows: Indices, embeddings: Points) -> tuple[Looks, list[Quality]]:
-    """An even sample, where there are many."""
+    """Returns the features and the quality of the faces, or of an even sample if there are many."""
     faces = map(FaceSource(dataset.shards).__getitem__, _some(rows))
     both = [(thumbnail(face), Quality.of(face)) for face in faces]
     return Looks(_some(embeddings), np.array([small for small, _ in both])), [quality for _, quality in both]

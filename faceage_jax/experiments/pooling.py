@@ -1,4 +1,4 @@
-"""One result from the finished folds, with intervals that draw on all their validation people."""
+"""Pooling finished folds into one result, whose intervals are calibrated on the validation people of all folds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,9 +39,7 @@ def write_pooled(plan: Plan, workdir: epath.Path, finished: list[int]) -> dict[s
 
     parts = []
     for place, own in enumerate(estimates):
-        if records[place].calibration.get("people", 0) >= _ENOUGH_PEOPLE:
-            calibration = Calibration(**records[place].calibration)
-        else:
+        if (calibration := Calibration.from_json(records[place].calibration)).people < _ENOUGH_PEOPLE:
             ahead = range(place, place + min(len(estimates), _MOST_FOLDS_DRAWN_ON))
             in_turn = [estimates[other % len(estimates)] for other in ahead]
             calibration = plan.calibration(*calibration_photos(in_turn, plan.protocol.same.person))
@@ -50,8 +48,8 @@ def write_pooled(plan: Plan, workdir: epath.Path, finished: list[int]) -> dict[s
     predictions = Predictions.pooled(scored) if (scored := [part for part in parts if part is not None]) else None
 
     run = plan.description()
-    for key in ("dtype", "accumulate"):  # The folds' own, which need not be this job's.
-        values = {fold_run.get(key) for fold_run in runs}
+    for key in ("dtype", "accumulate"):  # The folds may have been trained with other values than this job has.
+        values = {fold_run[key] for fold_run in runs}
         run[key] = values.pop() if len(values) == 1 else "mixed"
     pooled = results.compose(run, predictions, records, len(plan.protocol), plan.notes())
     split_file.write(workdir, [plan.dataset], plan.protocol.tested(plan.known))
@@ -60,9 +58,9 @@ def write_pooled(plan: Plan, workdir: epath.Path, finished: list[int]) -> dict[s
 
 
 def calibration_photos(folds: Sequence[Estimates], people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and spreads that calibrate the first fold: its own, then other people's from the next folds.
+    """Returns the rows and spreads that calibrate the first fold: its own, then those of the next folds.
 
-    Nobody counts twice, and nobody whom the first fold tests is borrowed.
+    No person counts twice, and no person in the first fold's test set is used.
     """
     own, *others = folds
     rows, spread = own.calibration_rows, own.calibration_spread
@@ -70,8 +68,6 @@ def calibration_photos(folds: Sequence[Estimates], people: np.ndarray) -> tuple[
         if len(np.unique(people[rows])) >= _ENOUGH_PEOPLE:
             break
         new = ~np.isin(people[other.calibration_rows], people[np.concatenate([rows, own.test_rows])])
-        rows, spread = (
-            np.concatenate([rows, other.calibration_rows[new]]),
-            np.hstack([spread, other.calibration_spread[:, new]]),
-        )
+        rows = np.concatenate([rows, other.calibration_rows[new]])
+        spread = np.hstack([spread, other.calibration_spread[:, new]])
     return rows, spread

@@ -1,4 +1,4 @@
-"""Scoring a trained model on any prepared data set, without what it trained on."""
+"""Scoring a trained model on a prepared data set, leaving out the photos and people that it has seen."""
 
 import os
 from typing import Any
@@ -16,7 +16,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments import familiar_faces
 from faceage_jax.experiments import workdir as workdirs
 from faceage_jax.inference.examiner import Examiner
-from faceage_jax.scoring import results
+from faceage_jax.scoring import familiarity, results
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import model_folder, split_file
 from faceage_jax.stored.model_folder import SavedModel
@@ -27,10 +27,10 @@ def score(
 ) -> tuple[epath.Path, dict[str, Any]]:
     model = hosts.together(lambda: model_folder.load(named_model))
     dataset = hosts.together(lambda: demo.open_or_draw(name, root))
-    scale = model.architecture.scale
+    scale = model.scale
     if scale.groups and scale.groups != dataset.description.groups:
         raise UserError(
-            f"The model only names the {scale}, which are not {dataset.name}'s labels. "
+            f"The model predicts only the {scale}, which are not {dataset.name}'s labels. "
             "Fine-tune it on this data set instead, with `train` and init=MODEL."
         )
     split, notes = hosts.together(lambda: split_for(model, dataset, unrelated_ids))
@@ -40,14 +40,15 @@ def score(
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
     examined = Examiner(model, dataset)(split["test"])
     predictions = Predictions.of(dataset, split["test"], examined.estimate, model.calibration, scale, 0)
-    unlike = familiar_faces.note(model.familiarity, dataset, split["test"], examined)
+    flags = familiar_faces.flags(model.familiarity, dataset, split["test"], examined)
     run = model.record["run"] | {
         "dataset": dataset.name,
         "synthetic": dataset.description.synthetic,
         "protocol": "official test part" if _gives_test_part(dataset) else "whole data set",
     }
     fold = results.FoldRecord.of(0, dataset, split).under(model.calibration)
-    metrics = results.compose(run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes, *unlike])
+    warning = filter(None, [familiarity.note(int(flags.sum()), len(flags))])
+    metrics = results.compose(run, predictions, [fold], 1, [*_notes(model, dataset, predictions), *notes, *warning])
     hosts.on_lead(lambda: split_file.write(workdir, [dataset], split))
     hosts.on_lead(lambda: results.write(workdir, metrics, predictions, dataset))
     return workdir, metrics
@@ -74,13 +75,12 @@ def _gives_test_part(dataset: Dataset) -> bool:
 
 
 def _notes(model: SavedModel, dataset: Dataset, predictions: Predictions) -> list[str]:
-    source, scale = model.record["run"], model.architecture.scale
+    source, scale = model.record["run"], model.scale
     kind = " (synthetic faces)" if source["synthetic"] else ""
     calibrated_on = source.get("calibrated_on", source["dataset"])
-    notes = [f"The model was trained on {source['dataset']}{kind}, and its intervals set on {calibrated_on}."]
-    low, high = predictions.labels.T
-    if not scale.groups and (outside := int(((high < scale.first) | (low > scale.last)).sum())):
-        notes.append(f"{wording.count_of(outside, 'label')} outside the model's {scale} count with their full error.")
+    notes = [f"The model was trained on {source['dataset']}{kind}, and its intervals were set on {calibrated_on}."]
+    if not scale.groups and (outside := int(scale.excludes(predictions.labels).sum())):
+        notes.append(f"The score includes {wording.count_of(outside, 'label')} outside the model's {scale}.")
     if model.alignment.method != dataset.description.alignment.method:
         notes.append(f"The data set is not aligned as the model's was (--align={model.alignment.method}).")
     return notes

@@ -1,4 +1,4 @@
-"""Any backbone with any head, and the description from which the pair is built."""
+"""The model, which joins a backbone and a head, and the architecture from which it is built."""
 
 import dataclasses
 import logging
@@ -30,7 +30,7 @@ from faceage_jax.models.interface import (
 from faceage_jax.models.layers.basic import Dense
 
 Images = UInt8[Array, "batch res res 3"]
-Frozen = Float[Array, "batch ..."]  # What the frozen part of the backbone makes of images.
+Frozen = Float[Array, "batch ..."]  # The output of the frozen part of the backbone.
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Architecture:
     median: bool = False  # Answer with the distribution's median, not the head's own estimate.
     train_blocks: int | None = None  # Only so many of the backbone's last blocks learn. None is the whole backbone.
     shift: float = 0.0  # Years added to every age, as `faceage calibrate` found them.
-    # Of a user's parts as they are now. Compared, so that nothing compiled for an earlier edit is used again.
+    # Hashes of the code of a user's parts. They count in equality, so that an edited part is compiled again.
     code: tuple[str, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -116,7 +116,7 @@ class AgeModel(nnx.Module):
         return normalise(images, self.architecture.backbone).astype(self.dtype)
 
     def estimate(self, images: Images | Frozen) -> Estimate:
-        """Years, or for age groups the index of the most probable one."""
+        """Returns ages in years, or for age groups the index of the most probable group."""
         return self.examine(images).estimate
 
     def examine(self, images: Images | Frozen) -> Examined:

@@ -1,1 +1,1 @@
-"""Arrays in, numbers and pages out."""
+"""Metrics, calibration, the out-of-distribution check and the report. Nothing here imports JAX."""

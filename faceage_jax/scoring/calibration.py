@@ -1,4 +1,4 @@
-"""Intervals and P(age >= t) from a head's distribution, corrected on validation data."""
+"""Prediction intervals and P(age >= t), from a head's distribution and calibrated on validation data."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ _PLAIN_SLOPE = 2.8  # About right for a head whose Gaussian is exact.
 
 
 class Evidence(NamedTuple):
-    """Validation photos, each estimated by weights that neither it nor its person helped to train or to choose."""
+    """Validation photos, each estimated by weights that were neither trained nor chosen on its person."""
 
     spread: Spread
     labels: Ranges
@@ -30,7 +30,7 @@ class Evidence(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Calibration(AgeLimited):
-    """The defaults leave the head's own distribution as it is."""
+    """The parameters of intervals and probabilities. The defaults leave the head's distribution as it is."""
 
     calibrated: bool = False
     people: int = 0
@@ -102,9 +102,9 @@ class Calibration(AgeLimited):
 
 
 def _stretch(spread: Spread, ages: Years, people: People) -> float:
-    """Split conformal: the stretch that each face needs, then the rank that covers a new face 90% of the time.
+    """Returns the split-conformal factor with which the interval of a new face holds its age 90% of the time.
 
-    That rank lies the further above 90% the fewer independent errors there are.
+    With fewer independent errors, the factor is taken at a higher quantile.
     """
     needed = np.maximum((spread.age - ages) / spread.below, (ages - spread.age) / spread.above)
     independent = effective_count(1.0 * (needed > np.quantile(needed, COVERAGE)), people)
@@ -113,16 +113,16 @@ def _stretch(spread: Spread, ages: Years, people: People) -> float:
 
 
 def _margins(spread: Spread, scale: AgeScale) -> Float[Any, "faces bins-1"]:
-    """How far the estimate clears each age but the first, in units of the distribution's reach on that side.
+    """Returns how far the estimate is above each age but the first, in half-widths of its uncalibrated interval.
 
-    The head's own tail probabilities would serve worse: where it is too sure they are all exactly 0 or 1.
+    The head's own tail probabilities are less useful, because an overconfident head makes them exactly 0 or 1.
     """
     years = spread.age[:, None] - (scale.bins[None, 1:] - 0.5)
     return years.clip(0) / spread.below[:, None] + years.clip(None, 0) / spread.above[:, None]
 
 
 def _platt(margins: Float[np.ndarray, "faces bins-1"], ages: Years, scale: AgeScale) -> tuple[float, float]:
-    """One logistic fit over all thresholds, so that the probability still falls as the age rises."""
+    """Fits one logistic curve for all thresholds (Platt scaling), so that P(age >= t) still falls as t rises."""
     truth = ages[:, None] >= np.arange(scale.first + 1, scale.last + 1)[None]
 
     def loss(line: np.ndarray) -> float:

@@ -25,7 +25,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "svg.fonttype": "none",
     "svg.hashsalt": "faceage",
-    "text.parse_math": False,  # Group names are the user's text.
+    "text.parse_math": False,  # Group names come from the user, and may hold a $.
 }
 _MOST_CURVES = 100
 _FIGURES = {"mae": "MAE in years", "exact": "exact accuracy", "inside": "estimates inside the range"}
@@ -33,12 +33,12 @@ _GUIDE: Any = {"color": "#888", "linestyle": "--", "linewidth": 1}
 
 
 def charts(metrics: dict[str, Any], predictions: Predictions | None) -> Iterator[tuple[str, str]]:
-    """Titles and images."""
+    """Yields the title and the image of each chart."""
     if histories := [fold["history"] for fold in metrics["folds"] if fold["history"]]:
         histories = histories[:: -(-len(histories) // _MOST_CURVES)]
         yield "Training loss", _drawn(_curves, histories, "loss", "loss")
         if histories := [history for history in histories if "validation_error" in history[0]]:
-            yield "Validation error", _drawn(_curves, histories, "validation_error", "the error that chose the epoch")
+            yield "Validation error", _drawn(_curves, histories, "validation_error", "validation error")
     if predictions is None:
         return
     test = metrics["test"]
@@ -51,8 +51,8 @@ def charts(metrics: dict[str, Any], predictions: Predictions | None) -> Iterator
         yield "Error by true age", _drawn(_errors, test["by_age"], "mae")
         yield "Coverage of the 90% intervals by true age", _drawn(_coverage, test["by_age"])
         yield "Reliability of P(at least an age)", _drawn(_reliability, test["reliability"])
-    if test.get("minors") and (predictions.labels[:, 0] >= ADULT).any():
-        yield "Age checks: the trade-off", _drawn(_trade_off, predictions)
+    if predictions.in_years and (predictions.labels[:, 1] < ADULT).any() and (predictions.labels[:, 0] >= ADULT).any():
+        yield "Errors of an age check", _drawn(_trade_off, predictions)
     key = main_figure(test)
     for name, scores in test["by_group"].items():
         scores = {value: entry for value, entry in scores.items() if key in entry}

@@ -1,4 +1,4 @@
-"""Whether a face is like those that a model's intervals were calibrated on. Only averages of them are kept."""
+"""The out-of-distribution check, which compares a face with the calibration faces. It stores only their statistics."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -13,25 +13,25 @@ from faceage_jax.scoring.uncertainty import People
 
 Points = Float[np.ndarray, "faces width"]
 
-UNLIKE_SHARE = 0.05  # Of faces that are just like the calibration's, so many are taken for unlike.
-TAIL = UNLIKE_SHARE / 2  # For each of the two clouds.
-WIDEST = 3.0
+FALSE_ALARMS = 0.05  # The share of in-distribution faces that the check flags.
+TAIL = FALSE_ALARMS / 2  # For each of the two clouds.
+WIDEST = 3.0  # The largest factor by which a poor face widens its interval.
 _POOR_SHARE = 0.02
 _LEAST_PHOTOS, _DIRECTIONS, _PARTS = 20, 8, 5
 
 
 class Cloud(NamedTuple):
-    """A Gaussian with a few long axes, and one width in all other directions."""
+    """A Gaussian with a few principal axes, and one variance in all other directions (probabilistic PCA)."""
 
     mean: Float[np.ndarray, " width"]
     deviation: Float[np.ndarray, " width"]
     axes: Float[np.ndarray, "axes width"]
     variances: Float[np.ndarray, " axes+1"]  # Along each axis, then across them.
-    reach: Float[np.ndarray, " 1"]  # The distance beyond which a point is unlike.
+    reach: Float[np.ndarray, " 1"]  # The distance threshold. A point beyond it is out of distribution.
 
     @classmethod
     def around(cls, points: Points, parts: Int[np.ndarray, " faces"]) -> Self:
-        """Its reach comes from each part's distances to a cloud of the others."""
+        """Fits the Gaussian, and sets its threshold by cross-validation over `parts`."""
         held = [parts == part for part in np.unique(parts)]
         distances = np.concatenate([cls.fit(points[~own]).distances(points[own]) for own in held])
         return cls.fit(points)._replace(reach=np.quantile(distances, [1 - TAIL], method="higher"))
@@ -61,7 +61,7 @@ class Looks(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Familiarity(AgeLimited):
-    """The defaults, for a model that has no such record, are those of ordinary portraits."""
+    """The out-of-distribution record of a model. The defaults describe ordinary portraits."""
 
     usual: Quality = Quality(0.43, 235)  # noqa: RUF009
     poor: Quality = Quality(0.23, 100)  # noqa: RUF009
@@ -103,7 +103,7 @@ class Familiarity(AgeLimited):
         return np.any([np.zeros(len(looks.embeddings), bool), *beyond], axis=0)
 
     def widening(self, quality: Quality) -> float:
-        """For the interval of a face with less detail or light than nearly all had. It is a rule of thumb."""
+        """Returns a heuristic factor for the interval of a face with unusually little detail or light."""
         shortfalls = [
             usual / max(own, 1e-6)
             for own, usual, poor in zip(quality, self.usual, self.poor, strict=True)
@@ -113,10 +113,10 @@ class Familiarity(AgeLimited):
 
 
 def note(unlike: int, faces: int) -> str | None:
-    """Of many faces it can be told more surely than of one."""
-    if unlike < 2 * UNLIKE_SHARE * faces + 2 * (UNLIKE_SHARE * faces) ** 0.5 + 2:
+    """Returns a warning if clearly more faces are out of distribution than chance would explain."""
+    if unlike < 2 * FALSE_ALARMS * faces + 2 * (FALSE_ALARMS * faces) ** 0.5 + 2:
         return None
     return (
-        f"{unlike / faces:.0%} of the faces are unlike those the model was calibrated on, where {UNLIKE_SHARE:.0%} "
-        "would be chance. The intervals of the others may be too narrow as well. `faceage calibrate` refits them."
+        f"{unlike / faces:.0%} of the faces are out of distribution, where {FALSE_ALARMS:.0%} is normal. The intervals "
+        "of the other faces may also be too narrow. Use `faceage calibrate` to fit them to your photos."
     )

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from faceage_jax.data.leakage.graph import codes
-from faceage_jax.scoring import age_checks
+from faceage_jax.scoring.age_checks import ADULT, CHALLENGE_AGES
 from faceage_jax.scoring.predictions import CHECK_AGES, Predictions
 from faceage_jax.scoring.uncertainty import People, Scores, mae_interval, share_interval
 
-AGE_BANDS = (0, 3, 7, 13, 18, 25, 35, 50, 65, 80)  # Where each starts.
+AGE_BANDS = (0, 3, 7, 13, 18, 25, 35, 50, 65, 80)  # The first age of each band.
 MAX_GROUP_VALUES = 50  # A column with more, or with a value for almost every image, is an id or a note, not a group.
 _RELIABILITY_BINS = 10
 
 
 def score(predictions: Predictions) -> dict[str, Any]:
-    """Figures in years cover the photos with exact ages. Ranges and age groups have figures of their own."""
+    """Returns all test scores. Those in years cover the exact ages; ranges and age groups have their own."""
     scores = _overall(predictions)
     if "mae" in scores:
         exact = predictions.where(predictions.has_exact_age)
@@ -45,6 +45,21 @@ def confidence_interval(figure: str, scores: Scores, people: People) -> list[flo
     return mae_interval(scores, people) if figure == "mae" else share_interval(scores, people)
 
 
+def age_check_errors(predictions: Predictions, challenge_age: int | np.ndarray) -> dict[str, Any]:
+    """Returns both error rates of an age check. A label that spans the adult age counts for neither."""
+    accepted, (low, high) = predictions["predicted_age"] >= challenge_age, predictions.labels.T
+    people, rates = predictions.person_numbers(), {}
+    errors = {"minors_accepted": (accepted, high < ADULT), "adults_rejected": (~accepted, low >= ADULT)}
+    for name, (wrong, among) in errors.items():
+        rates[name] = {
+            "count": int(wrong[among].sum()),
+            "of": int(among.sum()),
+            "share": float(wrong[among].mean()) if among.any() else None,
+            "interval": share_interval(wrong[among], people[among]) if among.any() else None,
+        }
+    return rates
+
+
 def _overall(predictions: Predictions) -> dict[str, Any]:
     scores: dict[str, Any] = {
         "count": len(predictions),
@@ -54,7 +69,8 @@ def _overall(predictions: Predictions) -> dict[str, Any]:
     if predictions.age_groups:
         scores |= _in_groups(predictions)
     if predictions.in_years:
-        scores |= _age_checks(predictions)
+        scores["age_checks"] = checks = {str(age): age_check_errors(predictions, age) for age in CHALLENGE_AGES}
+        scores["minors_estimated_at_least"] = {age: rates["minors_accepted"]["share"] for age, rates in checks.items()}
         if len(exact := predictions.where(predictions.has_exact_age)):
             scores |= _in_years(exact)
         if len(ranges := predictions.where(~predictions.has_exact_age)):
@@ -86,16 +102,6 @@ def _in_years(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def _age_checks(predictions: Predictions) -> dict[str, Any]:
-    photos = predictions["predicted_age"], predictions.labels, predictions.person_numbers()
-    checks = {str(age): age_checks.error_rates(*photos, age) for age in age_checks.CHALLENGE_AGES}
-    return {
-        "age_checks": checks,
-        "minors": checks[str(age_checks.ADULT)]["minors_accepted"]["of"],
-        "minors_estimated_at_least": {age: rates["minors_accepted"]["share"] for age, rates in checks.items()},
-    }
-
-
 def _in_groups(predictions: Predictions) -> dict[str, Any]:
     names, true, predicted = predictions.age_groups, predictions["true_group"], predictions["predicted_group"]
     confusion = np.zeros((len(names), len(names)), int)
@@ -112,7 +118,7 @@ def _in_groups(predictions: Predictions) -> dict[str, Any]:
 
 
 def _reliability(predictions: Predictions, age: int) -> list[dict[str, float]]:
-    """For each tenth of stated probability, how many of those faces really are at least `age`."""
+    """Returns, for each tenth of the stated probability, the share of faces that really are at least `age`."""
     stated, true = predictions[f"p_at_least_{age}"], predictions.labels[:, 0] >= age
     bins = np.minimum((stated * _RELIABILITY_BINS).astype(int), _RELIABILITY_BINS - 1)
     return [

@@ -1,4 +1,4 @@
-"""A row for each scored image: what predictions.csv holds, and all that the metrics need."""
+"""The table of scored photos, from which predictions.csv and all metrics are made."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -94,7 +94,7 @@ class Predictions:
 
     @property
     def fingerprint(self) -> str:
-        """Of the photos and their labels, in the data set's order."""
+        """A hash of the photos and their labels, in the data set's order."""
         order = np.argsort(self["dataset_row"])
         return files.fingerprint([self["digest"][order].tolist(), self.labels[order].tolist()])
 
@@ -112,8 +112,8 @@ class Predictions:
 
     @property
     def errors(self) -> np.ndarray:
-        """Predicted minus true: in years, which are 0 inside a range, or for a model of age groups in groups."""
-        if not self.in_years:
+        """Predicted minus true age in years, which is 0 inside a range."""
+        if not self.in_years:  # A model of age groups errs by a number of groups.
             return self["predicted_group"] - self["true_group"]
         return years_outside(self["predicted_age"], self.labels).round(5)
 
@@ -130,5 +130,5 @@ class Predictions:
         return bool((self["subject"] != "").all())
 
     def person_numbers(self) -> np.ndarray:
-        """0, 1, ... for each distinct person; without subjects, for each photo."""
+        """Numbers the people from 0. Without subject ids, each photo counts as a person."""
         return codes(self["person"].tolist())[1] if self.has_subjects else np.arange(len(self))

@@ -1,4 +1,4 @@
-"""report.html: one file that loads nothing, and holds no face or file name unless asked."""
+"""report.html, a self-contained page. It holds no file names, and no faces unless the user asks for them."""
 
 import base64
 from collections.abc import Iterator
@@ -40,4 +40,4 @@ def _worst_faces(predictions: Predictions, dataset: Dataset, count: int) -> Iter
         predicted = (
             groups[predictions["predicted_group"][index]] if groups else round(predictions["predicted_age"][index])
         )
-        yield f"is {true}, got {predicted}", f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        yield f"true {true}, estimated {predicted}", f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

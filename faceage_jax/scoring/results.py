@@ -1,4 +1,4 @@
-"""metrics.json and its companions, for one fold or for many."""
+"""Composing, writing and reading the results of one fold or many: metrics.json, predictions.csv and the report."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from faceage_jax import files, wording
 from faceage_jax.data import protocols
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Split
-from faceage_jax.scoring import age_checks
+from faceage_jax.scoring import migrations
 from faceage_jax.scoring.calibration import Calibration
-from faceage_jax.scoring.metrics import score
+from faceage_jax.scoring.metrics import age_check_errors, score
 from faceage_jax.scoring.predictions import Predictions
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ METRICS, PREDICTIONS, REPORT = "metrics.json", "predictions.csv", "report.html"
 
 @dataclasses.dataclass(frozen=True)
 class FoldRecord:
-    """What a fold's predictions alone do not tell."""
+    """The facts about one fold that its predictions do not contain."""
 
     fold: int
     seen_photos: int  # Test photos left out because the source model knows them or their person.
@@ -33,10 +33,9 @@ class FoldRecord:
     overlap_dropped: int = 0
     no_face_dropped: int = 0
     also: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # Each further set's photos, by part.
-    calibration_people: int = 0
     calibration: dict[str, Any] = dataclasses.field(default_factory=dict)
     leaked_share: float | None = None
-    constant_guess: float | None = None  # The training ages' median.
+    constant_guess: float | None = None  # The median of the training ages.
     best_epoch: int | None = None
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
@@ -48,9 +47,7 @@ class FoldRecord:
         return cls(fold, len(seen), dataset.count_people(seen), train, val, copies, overlap, no_face, **more)
 
     def under(self, calibration: Calibration) -> "FoldRecord":
-        return dataclasses.replace(
-            self, calibration_people=calibration.people, calibration=dataclasses.asdict(calibration)
-        )
+        return dataclasses.replace(self, calibration=dataclasses.asdict(calibration))
 
 
 def compose(
@@ -58,27 +55,13 @@ def compose(
 ) -> dict[str, Any]:
     metrics: dict[str, Any] = {"format_version": FORMAT_VERSION, "run": run, "partial": len(folds) < of_folds}
     if predictions is not None:
-        test = score(predictions)
-        test["fingerprint"] = predictions.fingerprint
-        by_number = {fold.fold: fold for fold in folds}
-        own = [by_number[fold] for fold in predictions["fold"]]  # Each photo's fold.
-        leaks, guesses = ([getattr(fold, name) for fold in own] for name in ("leaked_share", "constant_guess"))
-        test["leaked_share"] = None if None in leaks else float(np.mean(leaks))
-        if predictions.in_years:
-            calibrations = {fold.fold: Calibration.from_json(fold.calibration) for fold in folds}
-            used = [
-                calibrations[fold.fold].at(age) for fold, age in zip(own, predictions["predicted_age"], strict=True)
-            ]
-            test["calibration_people"] = _span([calibration.people for calibration in used])
-            test["calibration_photos"] = _span([calibration.images for calibration in used])
-            test["age_check_targets"] = _age_check_targets(predictions, own)
-        if "mae" in test and None not in guesses:
-            test["constant_guess_mae"] = float(
-                np.abs(guesses - predictions.labels[:, 0])[predictions.has_exact_age].mean()
-            )
+        test = _test_scores(predictions, folds)
         metrics |= {"covers": _covers(run, test, len(folds), of_folds), "test": test}
         if skipped := sorted(predictions.groups.keys() - test["by_group"].keys()):
-            notes = [*notes, f"No scores by {', '.join(skipped)}: too many distinct values for a group."]
+            notes = [
+                *notes,
+                f"No scores by {', '.join(skipped)}: such a column has too many distinct values to be a group.",
+            ]
     return metrics | {
         "notes": notes + _left_out(folds) + _further_sets(folds),
         "folds": [dataclasses.asdict(fold) for fold in folds],
@@ -88,7 +71,8 @@ def compose(
 def read(workdir: epath.Path) -> dict[str, Any]:
     metrics = files.read_json(workdir / METRICS)
     files.check_format(metrics, FORMAT_VERSION, workdir / METRICS)
-    return metrics
+    with files.parsing(workdir / METRICS):
+        return migrations.metrics_record(metrics)
 
 
 def write(
@@ -106,7 +90,39 @@ def write(
         from faceage_jax.scoring.report import render  # Matplotlib is slow to import.
 
         files.write_atomically(workdir / REPORT, render(metrics, predictions, dataset, faces))
-    files.write_json(workdir / METRICS, metrics)  # Last: it marks the work as finished.
+    files.write_json(workdir / METRICS, metrics)  # Written last, because it marks the run as finished.
+
+
+def _test_scores(predictions: Predictions, folds: Sequence[FoldRecord]) -> dict[str, Any]:
+    test = score(predictions) | {"fingerprint": predictions.fingerprint}
+    by_number = {fold.fold: fold for fold in folds}
+    own = [by_number[fold] for fold in predictions["fold"]]  # Each photo's fold.
+    leaks, guesses = [fold.leaked_share for fold in own], [fold.constant_guess for fold in own]
+    test["leaked_share"] = None if None in leaks else float(np.array(leaks).mean())
+    if "mae" in test and None not in guesses:
+        errors = np.abs(np.array(guesses) - predictions.labels[:, 0])
+        test["constant_guess_mae"] = float(errors[predictions.has_exact_age].mean())
+    if predictions.in_years:
+        calibrations = {fold.fold: Calibration.from_json(fold.calibration) for fold in folds}
+        by_photo = [calibrations[fold] for fold in predictions["fold"]]
+        layers = list(map(Calibration.at, by_photo, predictions["predicted_age"]))
+        test["calibration_people"] = _span([layer.people for layer in layers])
+        test["calibration_photos"] = _span([layer.images for layer in layers])
+        test["age_check_targets"] = _age_check_targets(predictions, by_photo)
+    return test
+
+
+def _age_check_targets(predictions: Predictions, by_photo: list[Calibration]) -> dict[str, Any]:
+    """Returns the test error rates at the challenge ages that each photo's fold chose on validation data."""
+    targets, minors = {}, min(own.minors for own in by_photo)
+    for share in by_photo[0].challenge_ages if all(own.challenge_ages for own in by_photo) else ():
+        ages = [own.challenge_ages[share] for own in by_photo]
+        targets[share] = age_check_errors(predictions, np.array(ages)) | {
+            "challenge_age": _span(ages),
+            "validation_minors": minors,
+            "enough_minors": (minors + 1) * float(share) >= 1,
+        }
+    return targets
 
 
 def _covers(run: dict[str, Any], test: dict[str, Any], folds: int, of_folds: int) -> str:
@@ -118,7 +134,7 @@ def _covers(run: dict[str, Any], test: dict[str, Any], folds: int, of_folds: int
         parts[-1] += f" ({test['no_face']:,} with no face found)"
     text = f"{', '.join(parts)}; protocol {run['protocol']}"
     if not test["people"]:
-        text += "; split by photo: people may repeat"
+        text += "; split by photo, so one person may be in both training and test"
     elif run["protocol"] == "random":
         text += f"; leaked: {test['leaked_share']:.1%} of test images show someone seen in training"
     return text + ("; a partial result" if folds < of_folds else "")
@@ -126,24 +142,6 @@ def _covers(run: dict[str, Any], test: dict[str, Any], folds: int, of_folds: int
 
 def _span(values: list[int]) -> list[int]:
     return [min(values), max(values)]
-
-
-def _age_check_targets(predictions: Predictions, own: list[FoldRecord]) -> dict[str, Any]:
-    """How each target's challenge age, which each fold took from validation data, fares on its test photos."""
-    targets = {}
-    by_photo, minors = (
-        [fold.calibration["challenge_ages"] for fold in own],
-        min(fold.calibration["minors"] for fold in own),
-    )
-    for share in by_photo[0] if all(by_photo) else ():
-        ages = [challenge_ages[share] for challenge_ages in by_photo]
-        photos = predictions["predicted_age"], predictions.labels, predictions.person_numbers()
-        targets[share] = age_checks.error_rates(*photos, np.array(ages)) | {
-            "challenge_age": _span(ages),
-            "validation_minors": minors,
-            "enough_minors": (minors + 1) * float(share) >= 1,
-        }
-    return targets
 
 
 def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
@@ -155,15 +153,15 @@ def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
         whose = f" of {wording.people(people)}" if people < photos else ""
         notes.append(
             f"Left out of the score: {wording.count_of(photos, 'photo')}{whose} that the source model trained or "
-            "validated on, known by file, near-copy or subject id."
+            "validated on. They were recognised by file, near-copy or subject id."
         )
     each = " in a fold, at most" if len(folds) > 1 else ""
     if copies := max(fold.copies_dropped for fold in folds):
-        notes.append(f"Not used: {wording.count_of(copies, 'copy', 'copies')}, identical or nearly so{each}.")
+        notes.append(f"Not used: {wording.count_of(copies, 'copy', 'copies')}, identical or nearly identical{each}.")
     if faceless := max(fold.no_face_dropped for fold in folds):
         notes.append(f"Not used: {wording.count_of(faceless, 'picture')} in which no face was found{each}.")
     if overlap := max(fold.overlap_dropped for fold in folds):
-        notes.append(f"Not trained on: {wording.count_of(overlap, 'photo')} of people who are tested{each}.")
+        notes.append(f"Not trained on: {wording.count_of(overlap, 'photo')} of people who are in the test set{each}.")
     return notes
 
 

@@ -1,4 +1,4 @@
-"""The short model card that travels with a model."""
+"""The model card, which is README.md in a model folder."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def model_card(metrics: dict[str, Any], scale: AgeScale, calibration: Calibratio
     run = metrics["run"]
     basis = wording.people_or_photos(calibration.people, calibration.images)
     if scale.groups:
-        intervals = "none: the model names a group"
+        intervals = "none: the model predicts an age group"
     elif calibration.calibrated:
         intervals = f"90%, calibrated on {basis}"
     else:
@@ -47,13 +47,13 @@ tags: [age-estimation, jax]
 
 ## Limits
 
-- An estimate is a guess from looks. It proves nobody's age, and is not fit to decide alone on access,
+- An estimate is a guess from appearance, not proof of age. Do not use it alone to decide on access,
   employment, asylum, policing or care.
 - Scores and intervals hold for photos like the training data. Expect larger errors on ages, groups and
   cameras that were rare there. The model never answers outside its range.
 - The model inherits the terms of its training data, of the weights it started from, and of any teacher.
-- `seen.json` holds hashes of the photos, faces and subject ids that it met, which keep them out of later scores.
-  Someone who has a photo or an id can test whether it is among them. Prediction does not need the file.
+- `seen.json` holds hashes of the photos, faces and subject ids that the model has seen, to keep them out of later
+  scores. Someone who has a photo or an id can test whether it is listed. Prediction does not need the file.
 """
 
 

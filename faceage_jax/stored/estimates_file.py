@@ -1,4 +1,4 @@
-"""estimates.safetensors: a run's raw estimates. Pooling reads these, and never a CSV that people open and save."""
+"""estimates.safetensors, a run's raw estimates. Pooling reads this file, because users may edit the CSV."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ def write(workdir: epath.Path, estimates: Estimates) -> None:
 
 
 def read(workdir: epath.Path) -> Estimates | None:
-    """None if the file is missing or damaged."""
+    """Returns None if the file is missing or damaged."""
     try:
         return Estimates(**safetensors.numpy.load((workdir / NAME).read_bytes()))
     except (FileNotFoundError, safetensors.SafetensorError, TypeError):

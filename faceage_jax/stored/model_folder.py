@@ -32,19 +32,13 @@ class Base(NamedTuple):
     names: frozenset[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class _FieldOrder:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SavedModel(ModelInfo):
+    """A model's metadata together with its JAX network."""
+
     architecture: Architecture
     arrays: Arrays
-    alignment: Any
-    calibration: Any
-    groups: Any = ()
     base: Base | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class SavedModel(ModelInfo, _FieldOrder):
-    """A model's metadata together with its JAX network."""
 
     @property
     def res(self) -> int:

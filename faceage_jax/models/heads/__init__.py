@@ -1,1 +1,1 @@
-"""From features to a distribution over ages. Every file here is imported, so a head need only register itself."""
+"""Heads, which turn features into a distribution over ages. Each file here is imported, and registers its head."""

@@ -24,7 +24,7 @@ _RANGE_WEIGHT = 0.02  # Brings a log-likelihood to the size of the squared error
 
 
 class TreeState(nnx.Variable):
-    """Saved with the model, and hidden from the optimiser."""
+    """A variable that is saved with the model, but not trained by the optimiser."""
 
 
 @register("forest")
@@ -60,7 +60,7 @@ class ForestSpec(HeadSpec):
 
 
 class ForestHead(Head):
-    """Leaves hold age / 100, or for age groups the index scaled to 0-1."""
+    """A forest of soft trees. Its leaves hold age / 100, or for age groups the index scaled to 0-1."""
 
     def __init__(self, spec: ForestSpec, width: int, scale: AgeScale, rngs: nnx.Rngs) -> None:
         self.spec, self.scale = spec, scale
@@ -144,7 +144,7 @@ class ForestHead(Head):
         return self.log_leaf_weights(outputs), self.leaves.mean * self.unit, self.leaves.variance**0.5 * self.unit
 
     def _mixture(self, outputs: Outputs) -> Float[Array, "batch trees*leaves"]:
-        """The forest as one mixture of all its leaves."""
+        """Returns the weights of all leaves, taking the forest as one mixture."""
         weights = jnp.exp(self.log_leaf_weights(outputs)) / self.spec.trees
         return weights.reshape(-1, self.leaf_mean.size)
 
@@ -153,7 +153,7 @@ class ForestHead(Head):
 
 
 def _in_order(units: Int[Array, "trees nodes"]) -> Int[Array, "trees nodes"]:
-    """As in a search tree: all units to a node's left are lower than its own, and all to its right higher."""
+    """Orders each tree's units as in a binary search tree: lower units to the left, higher ones to the right."""
     leaves = units.shape[1] + 1
     ranks = [np.arange(gap // 2 - 1, leaves - 1, gap) for gap in leaves >> np.arange(leaves.bit_length() - 1)]
     return jnp.sort(units)[:, np.concatenate(ranks)]

@@ -1,4 +1,4 @@
-"""The mean-variance loss (Pan et al., 2018): a softmax over ages that is also pulled to the label, and narrowed."""
+"""The mean-variance loss (Pan et al., 2018): a softmax with penalties on its mean's error and on its variance."""
 
 import dataclasses
 

@@ -42,7 +42,7 @@ class OrdinalHead(Head):
         return self.logits(features)
 
     def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
-        """Cross-entropy over the units whose age the label has reached, summed for each face."""
+        """Sums, for each face, the cross-entropy of the units whose age is at most its label."""
         units, whole = self.scale.bins[None, :-1], jnp.round(ages)[:, None]
         return (jax.nn.softplus(jnp.where(whole > units, -outputs, outputs)) * (whole >= units)).sum(-1)
 

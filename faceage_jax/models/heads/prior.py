@@ -1,4 +1,4 @@
-"""A softmax head that starts from what SigLIP's captions say of ages, and learns a smooth correction to that."""
+"""A softmax head that starts from SigLIP's similarity to a caption for each age, and learns a smooth correction."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ class PriorSpec(HeadSpec):
 
 
 class PriorHead(Head):
-    """Features are an embedding that `captions` can be compared with, then as many other values."""
+    """The prior head. The first half of its features is an embedding, which is compared with `captions`."""
 
     def __init__(self, spec: PriorSpec, width: int, scale: AgeScale, rngs: nnx.Rngs) -> None:
         self.spec, self.scale = spec, scale
@@ -101,7 +101,7 @@ def check_captions(head: HeadSpec, source_arrays: Mapping[str, np.ndarray]) -> N
 
 
 def _bumps(count: int) -> Float[np.ndarray, "count ages"]:
-    """Gaussians spaced evenly in the root of age, since faces change fastest in childhood."""
+    """Returns Gaussians spaced evenly in the square root of age, since faces change fastest in childhood."""
     place = np.sqrt(_AGES.clip(0, 100) + 2)
     centres, spacing = np.linspace(place.min(), place.max(), count, retstep=True)
     return np.exp(-0.5 * np.square((place - centres[:, None]) / spacing)).astype(np.float32)

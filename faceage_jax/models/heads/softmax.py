@@ -70,7 +70,7 @@ class SoftmaxHead(Head):
 
 
 def smoothed_histogram(ages: Float[np.ndarray, " images"], scale: AgeScale, years: float) -> Float[np.ndarray, " bins"]:
-    """Where a head starts, so that no steps go on learning that few people are 110. It peaks at about 1."""
+    """Returns the smoothed histogram of the training ages, with a peak of about 1. It initialises a head's bias."""
     values, counts = np.unique(ages.round(), return_counts=True)
     prior = counts @ np.exp(-0.5 * np.square((scale.bins - values[:, None]) / (0.1 if scale.groups else years)))
     return prior / prior.max() + 1e-3
