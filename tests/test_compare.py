@@ -73,7 +73,9 @@ def test_a_workdirs_name_is_not_a_pattern(runs, tmp_path, odd, matched):
 def test_the_command_repeats_a_range_of_seeds_without_training(runs, faceage):
     command = "train", f"--config={SMALL}", "--config.seed=0-2", "--config.cross_fit=0"
     status, out, err = faceage(*command, f"--workdir={runs}/base")
-    assert (status, err.count("finished already"), bool(re.search(r"^base +3 ", out, re.MULTILINE))) == (0, 3, True)
+    assert status == 0, err
+    assert err.count("finished already") == 3
+    assert re.search(r"^base +3 ", out, re.MULTILINE), out
     assert "holds a single run" in faceage(*command, f"--workdir={runs}/longer-0")[2]
     assert "holds several seeds" in faceage("train", f"--config={SMALL}", f"--workdir={runs}/base")[2]
     assert "goes upwards" in faceage("train", f"--config={SMALL},seed=2-0")[2]
@@ -135,7 +137,7 @@ def test_a_model_whose_results_and_checkpoints_are_gone_is_not_trained_over(runs
     shutil.copytree(
         runs / "longer-0", own := tmp_path / "run", ignore=shutil.ignore_patterns("metrics.json", "checkpoints")
     )
-    with pytest.raises(UserError, match="would begin anew"):
+    with pytest.raises(UserError, match="would start again"):
         faceage_jax.train(f"{SMALL},epochs=5", workdir=own, overrides=PLAIN)
 
 

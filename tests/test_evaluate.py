@@ -15,7 +15,7 @@ from faceage_jax import AgeEstimator, cli, files
 from faceage_jax.data_prep.adience import GROUPS
 
 HOSTILE = "<script>$x$</script>"
-CONFIG = f"{CA_XTREE},epochs=1"
+CONFIG = "siglip:res=32,epochs=1,batch=16"  # Only a head is trained, which compiles in a second.
 
 
 def prepare(kind, source, *flags):
@@ -112,7 +112,8 @@ def test_faces_on_request_and_a_fold_that_another_job_holds(lopo, faceage, tmp_p
     (workdir / "fold_05/metrics.json").unlink()
     with files.locked(epath.Path(workdir / "fold_05/.lock")):
         status, out, _ = faceage(*lopo[1], f"--workdir={workdir}", "--config.runtime.report_faces=3")
-    assert (status, "7 of 8 folds" in out) == (0, True)
+    assert "7 of 8 folds" in out
+    assert status == 0
     assert (workdir / "report.html").read_text().count("data:image/jpeg") == 3
 
 
@@ -122,7 +123,8 @@ def test_folds_of_another_config_are_never_pooled(lopo, faceage, tmp_path):
     record["identity"]["epochs"] = 9
     path.write_text(json.dumps(record))
     status, _, err = faceage(*lopo[1], f"--workdir={workdir}", "--folds=0")
-    assert (status, "epochs: 9 -> 1" in err) == (2, True)
+    assert "epochs: 9 -> 1" in err
+    assert status == 2
     assert "folds 0 to 7" in faceage(*lopo[1], "--folds=8")[2]
 
 
@@ -177,7 +179,7 @@ def adience(tmp_path_factory):
 
 @pytest.mark.parametrize("head", ["softmax", "forest"])
 def test_the_papers_recipe_trains_adience_as_eight_classes(adience, faceage, tmp_path, head):
-    config = f"--config={CONFIG},dataset=adience,size=nano,recipe=paper,head={head}"
+    config = f"--config={CA_XTREE},epochs=1,dataset=adience,size=nano,recipe=paper,head={head},train_blocks=0"
     _, out, _ = faceage("evaluate", config, f"--workdir={tmp_path}", "--folds=1,2")
     assert "one-off" in out and "MAE" not in out and "years" not in out
     assert {row[name] for row in predictions_of(tmp_path) for name in ("age", "predicted_age")} == set(GROUPS)
@@ -201,7 +203,8 @@ def test_a_customers_numbers_are_not_a_public_sets_people(demo_run, faceage, tmp
     table.write_text(table.read_text().replace(",p", ","))  # The demo numbers its people too.
     prepare("csv", table)
     _, out, _ = faceage("evaluate", f"--model={demo_run(CA_XTREE)}", "--dataset=customer", f"--workdir={tmp_path}/a")
-    assert (len(predictions_of(tmp_path / "a")), "count as other people's" in out) == (36, True)
+    assert "share no photo" in out
+    assert len(predictions_of(tmp_path / "a")) == 36
 
 
 def test_a_folder_whose_name_is_not_utf_8_is_scored(demo_run, faceage, tmp_path):

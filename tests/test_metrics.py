@@ -37,7 +37,7 @@ def test_scores_by_hand():
     assert (scores["count"], scores["people"], scores["mae"], scores["bias"]) == (4, 3, 4, 1.5)
     assert scores["mae_fold_mean"] == pytest.approx((14 / 3 + 2) / 2)
     assert [scores[f"cs{years}"] for years in (1, 4, 5, 7, 8)] == [0.25, 0.5, 0.75, 0.75, 1]
-    assert (scores["minors"], scores["minors_estimated_at_least"]["25"]) == (2, 0.5)
+    assert (scores["age_checks"]["18"]["minors_accepted"]["of"], scores["minors_estimated_at_least"]["25"]) == (2, 0.5)
     assert {band: entry["bias"] for band, entry in scores["by_age"].items()} == {
         "7-12": 1,
         "13-17": 8,

@@ -7,18 +7,18 @@ import types
 
 import numpy as np
 import pytest
-from support import CA_XTREE, parts_of
+from support import parts_of
 
 import faceage_jax
 from faceage_jax import AgeEstimator
-from faceage_jax.stored import model_folder
+from faceage_jax.stored import model_info
 
 
 def test_they_are_small_and_state_their_terms():
-    assert sum(file.stat().st_size for folder in model_folder.SHIPPED.values() for file in folder.iterdir()) < 3e6
-    (terms,) = json.loads((model_folder.SHIPPED["builtin"] / "model.json").read_text())["run"]["terms"]
-    assert "NON-COMMERCIAL" in terms and terms in (model_folder.SHIPPED["builtin"] / "README.md").read_text()
-    seen = json.loads((model_folder.SHIPPED["zero-shot"] / "seen.json").read_text())
+    assert sum(file.stat().st_size for folder in model_info.SHIPPED.values() for file in folder.iterdir()) < 3e6
+    (terms,) = json.loads((model_info.SHIPPED["builtin"] / "model.json").read_text())["run"]["terms"]
+    assert "NON-COMMERCIAL" in terms and terms in (model_info.SHIPPED["builtin"] / "README.md").read_text()
+    seen = json.loads((model_info.SHIPPED["zero-shot"] / "seen.json").read_text())
     assert not seen["trained"]["photos"] and not seen["validated"]["likenesses"]
 
 
@@ -35,13 +35,13 @@ def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
     assert "google/siglip-base-patch16-224/resolve/" in message and "FACEAGE_WEIGHTS" in message
 
 
-def test_a_folder_of_such_a_name_needs_a_path(demo_run, tmp_path, monkeypatch):
+def test_a_folder_of_such_a_name_needs_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(demo_run(CA_XTREE) / "model", "builtin")
-    assert model_folder.load("./builtin").record["run"]["dataset"] == "demo"
+    shutil.copytree(model_info.SHIPPED["zero-shot"], "builtin")
+    assert model_info.load("./builtin").record["run"]["name"] == "zero-shot"
 
 
-@pytest.mark.parametrize("name", ["builtin", "zero-shot"])
+@pytest.mark.parametrize("name", ["builtin", pytest.param("zero-shot", marks=pytest.mark.long)])
 def test_they_tell_the_ages_of_real_faces(real_data, name):
     with (real_data / "aaf.csv").open() as file:
         rows = sorted((row for row in csv.DictReader(file) if row["split"] == "val"), key=lambda row: int(row["age"]))[
@@ -52,6 +52,7 @@ def test_they_tell_the_ages_of_real_faces(real_data, name):
     assert np.abs(ages - true).mean() < 0.7 * np.abs(true - np.median(true)).mean()
 
 
+@pytest.mark.long
 def test_builtin_is_not_scored_on_what_it_trained_on(real_data, tmp_path):
     # It trained on every photo of so rare an age.
     lines = [
