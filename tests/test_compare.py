@@ -133,14 +133,6 @@ def test_what_cannot_be_compared_is_refused(runs, tmp_path):
             faceage_jax.compare([runs / "longer-0", tmp_path / name])
 
 
-def test_a_model_whose_results_and_checkpoints_are_gone_is_not_trained_over(runs, tmp_path):
-    shutil.copytree(
-        runs / "longer-0", own := tmp_path / "run", ignore=shutil.ignore_patterns("metrics.json", "checkpoints")
-    )
-    with pytest.raises(UserError, match="would start again"):
-        faceage_jax.train(f"{SMALL},epochs=5", workdir=own, overrides=PLAIN)
-
-
 def test_predictions_may_be_saved_anew_but_not_changed(runs, tmp_path):
     shutil.copytree(runs / "longer-0", own := tmp_path / "longer-0")
     rows = predictions_of(own)

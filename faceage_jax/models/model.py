@@ -44,7 +44,7 @@ class Architecture:
     flip_average: bool = False  # Estimate from the face and its mirror image.
     median: bool = False  # Answer with the distribution's median, not the head's own estimate.
     train_blocks: int | None = None  # Only so many of the backbone's last blocks learn. None is the whole backbone.
-    shift: float = 0.0  # Years added to every age, as `faceage calibrate` found them.
+    shift: float = 0.0  # Years added to every age. Only models that an earlier `faceage calibrate` wrote have it.
     # Hashes of the code of a user's parts. They count in equality, so that an edited part is compiled again.
     code: tuple[str, ...] = dataclasses.field(init=False, repr=False)
 
@@ -81,8 +81,8 @@ def _spec_from_json(kind: str, stored: dict[str, Any]) -> Any:
             f"This model's {kind}, {name!r}, is not {'as it is ' * bool(spec)}registered. A model folder holds no "
             "code, so name the file that defined it with --parts=FILE.py, or in Python import that file first."
         )
-    if code and code != code_digest(spec):
-        log.warning("The %s %r was trained with other code, or another Python, than is registered now.", kind, name)
+    if code and code not in (code_digest(spec), code_digest(spec, from_source=False)):  # Older models hash bytecode.
+        log.warning("The %s %r was trained with other code than is registered now.", kind, name)
     return spec(**fields)
 
 

@@ -85,6 +85,3 @@ def _by_person(values: Values, people: People) -> tuple[Float[np.ndarray, " peop
     """Returns the sum of each person's values, and the number of their photos."""
     numbers = np.unique(people, return_inverse=True)[1]
     return np.bincount(numbers, values), np.bincount(numbers)
-
-
-bootstrap_interval = mae_interval
