@@ -1,6 +1,5 @@
 import base64
 import csv
-import dataclasses
 import hashlib
 import io
 import itertools
@@ -32,6 +31,8 @@ from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
 from faceage_jax.data_prep import fgnet
 from faceage_jax.errors import UserError
+from faceage_jax.experiments.load_config import load_config
+from faceage_jax.experiments.planning import make_plan
 from faceage_jax.faces import choose
 from faceage_jax.faces.align import SIDE, Alignment
 from faceage_jax.faces.decode import read_photo
@@ -214,10 +215,10 @@ def test_fgnet_s_copies_are_found_and_its_people_kept_apart(real_data, aligned):
 
 
 def prepared(folder, name, photos, align="none"):
-    (folder / name).mkdir()
+    (folder / name / "30").mkdir(parents=True)
     for number, photo in enumerate(photos):
-        Image.fromarray(photo).save(folder / name / f"{number}.jpg", quality=90)
-    faceage_jax.prepare("folders", folder / name, data_dir=folder / "data", align=align, unlabelled=True)
+        Image.fromarray(photo).save(folder / name / f"30/{number}.jpg", quality=90)
+    faceage_jax.prepare("folders", folder / name, data_dir=folder / "data", align=align)
     return dataset.open_dataset(name, epath.Path(folder / "data"))
 
 
@@ -231,7 +232,7 @@ def test_a_model_with_only_the_first_kind_of_hash_still_recognises_its_photos(tm
     side = {"photos": [], "likenesses": hashes, "people": {}}
     inherited = Seen.from_json({"trained": side, "validated": side, "notes": []}).trained
     copies = prepared(tmp_path, "copies", map(resaved_smaller_and_mirrored, faces))
-    assert inherited.shown_in(copies).tolist() == [row.path < "3" for row in copies.rows]
+    assert inherited.shown_in(copies).tolist() == [row.path < "30/3" for row in copies.rows]
     assert (inherited | trained_on(prepared(tmp_path, "rest", faces[3:]))).shown_in(copies).all()
     assert (inherited | trained_on(copies)).needs_same_alignment(copies)
     assert not trained_on(copies).needs_same_alignment(copies)
@@ -248,11 +249,14 @@ def test_a_missing_face_hash_is_computed_again_and_a_missing_photo_hash_is_damag
         near_copies.hashes_of(data, PHOTO)
 
 
-def test_the_first_kind_of_hash_alone_decides_for_a_run_that_began_with_it(tmp_path):
-    faces = [shaded_face(number) for number in range(3)]
-    data = prepared(tmp_path, "both", faces + [cv2.resize(face, (SIDE * 2, SIDE)) for face in faces])
-    assert len(set(PhotoGraph.of_dataset(data).picture)) == 3
-    assert len(set(PhotoGraph.of_dataset(dataclasses.replace(data, hash_kinds=(FACE_V1,))).picture)) == 6
+def test_the_folds_of_a_stored_run_rest_on_the_hashes_that_it_began_with(tmp_path):
+    faces = [shaded_face(number) for number in range(10)]
+    prepared(tmp_path, "both", faces + [cv2.resize(face, (SIDE * 2, SIDE)) for face in faces])
+    config, root = load_config("ca_xtree:size=nano,res=28,dataset=both,protocol=kfold"), epath.Path(tmp_path / "data")
+    earlier = {"config": config.to_dict(), "identity": {"hash_kinds": [[FACE_V1]]}}
+    for stored, tested in ((None, 2), (earlier, 4)):
+        plan = make_plan(config, root, stored)
+        assert [len(plan.split(fold)["test"]) for fold in range(5)] == [tested] * 5
 
 
 def watermarked(photo):
@@ -272,7 +276,7 @@ def test_edited_copies_are_recognised_however_each_side_is_aligned(portraits, tm
     edits = itertools.cycle([lambda photo: cv2.resize(photo, (224, 224)), lambda photo: photo // 4, watermarked])
     seen = trained_on(prepared(tmp_path, "originals", portraits[:15], aligns[0]))
     copies = prepared(tmp_path, "copies", [next(edits)(photo) for photo in portraits], aligns[1])
-    assert seen.shown_in(copies).tolist() == [int(row.path[:-4]) < 15 for row in copies.rows]
+    assert seen.shown_in(copies).tolist() == [int(row.path[3:-4]) < 15 for row in copies.rows]
 
 
 def test_people_before_one_fixed_camera_stay_apart(portraits, tmp_path):

@@ -67,10 +67,6 @@ class Fingerprints:
         spelt = " ".join(unicodedata.normalize("NFKC", row.subject).casefold().split())
         return files.fingerprint(row.person) in ids or files.fingerprint(spelt) in ids
 
-    @property
-    def likenesses(self) -> frozenset[str]:
-        return self.hashes.get(FACE_V1, frozenset())
-
     def needs_same_alignment(self, dataset: Dataset) -> bool:
         """Whether only face hashes can recognise many of these photos in `dataset`, as in earlier releases."""
         faces, photos, scenes = (len(self.hashes.get(kind, ())) for kind in (FACE_V1, PHOTO, SCENE))
