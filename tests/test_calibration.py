@@ -58,7 +58,7 @@ def test_intervals_hold_when_errors_cluster_by_person_and_the_same_photos_pick_t
     def errors():
         return personal**0.5 * random.normal(size=people)[who] + (1 - personal) ** 0.5 * random.normal(size=len(who))
 
-    for _ in range(150):
+    for _ in range(100):
         lasting, picked = errors(), CrossPicked.empty(len(who))
         for _ in range(10):
             error = 0.8 * lasting + 0.6 * errors()

@@ -14,7 +14,7 @@ from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate
 from faceage_jax.experiments.recalibrate import refit
 from faceage_jax.scoring.calibration import Calibration
-from faceage_jax.scoring.correction import Correction
+from faceage_jax.scoring.correction import Correction, covered_spans
 
 YEARS, GRID = AgeScale(), np.linspace(0, 122, 489)
 BASE = Calibration(True, 500, 500, 1.3, 2.0, 0.1, 200, {"0.01": 30})
@@ -79,7 +79,8 @@ def test_people_who_are_all_far_apart_are_refused():
 def random_correction(seed):
     random = np.random.default_rng(seed)
     ages = np.concatenate([random.uniform(low, low + 9, 6) for low in random.uniform(0, 80, 3)])
-    return fitted((ages + random.normal(random.uniform(-12, 12), random.uniform(0, 8), 18)).clip(0, 122), ages)[0]
+    estimates, people = ages + random.normal(random.uniform(-12, 12), random.uniform(0, 8), 18), np.arange(18)
+    return Correction.fit(estimates, ages, people, covered_spans(estimates, ages, people))
 
 
 @settings(max_examples=12)

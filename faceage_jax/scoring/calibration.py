@@ -44,7 +44,7 @@ class Calibration(AgeLimited):
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         elsewhere = cls.from_json(stored["elsewhere"]) if stored.get("elsewhere") else None
-        return cls(**stored | {"ages": tuple(map(tuple, stored.get("ages", ()))), "elsewhere": elsewhere})
+        return dataclasses.replace(cls(**stored), ages=tuple(map(tuple, stored.get("ages", ()))), elsewhere=elsewhere)
 
     @classmethod
     def fit(cls, evidence: Evidence, scale: AgeScale) -> Self:

@@ -17,7 +17,7 @@ from faceage_jax.scoring.uncertainty import People
 _STEEPEST = 2.0  # The slope of a fitted correction lies between the inverse of this and this.
 _STEEPEST_FADE = 3.0  # The same limit where it fades out, which should take only a few years.
 _KNOT_YEARS = 10  # The largest distance between two fitted knots.
-_STIFFNESS = 0.5  # The penalty on the squared difference between neighbouring shifts, against one person's error.
+_STIFFNESS = 2.0  # The penalty on the squared difference between neighbouring shifts, against one person's error.
 _GAP_YEARS, _SPAN_PEOPLE, _MARGIN_YEARS = 10, 3, 2
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 def model_record(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the content of model.json with every field that the current format has."""
-    defaults = {"groups": stored["architecture"]["scale"]["groups"], "base": None, "familiar": None, "correction": {}}
-    return defaults | stored
+    return {"groups": [], "base": None, "familiar": None, "correction": {}} | stored
 
 
 def architecture(stored: dict[str, Any]) -> dict[str, Any]:
