@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 from jaxtyping import Bool, Int
+from numpy.typing import ArrayLike
 
 from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.leakage.near_copies import copies_among
@@ -89,9 +90,9 @@ class PhotoGraph:
         names, subject = codes(ids)
         return type(self)(picture, subject, together(subject, picture), names, rule)
 
-    def people_of(self, rows: np.ndarray) -> Bool[np.ndarray, " rows"]:
+    def people_of(self, rows: ArrayLike) -> Bool[np.ndarray, " rows"]:
         """All rows of the people in `rows`, which holds indices or is a mask."""
-        return np.isin(self.person, self.person[rows])
+        return np.isin(self.person, self.person[np.asarray(rows)])
 
 
 def person_folds(people: Codes, count: int = FOLDS) -> Int[np.ndarray, " rows"]:
