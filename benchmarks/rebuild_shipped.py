@@ -36,6 +36,7 @@ from faceage_jax.scoring.calibration import Calibration, Evidence
 from faceage_jax.scoring.familiarity import TAIL, Familiarity, Looks
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.model_folder import SavedModel
+from faceage_jax.stored.model_info import FORMAT_VERSION, SHIPPED
 from faceage_jax.training import loop
 
 PROMPTS = ("face of a {}-year-old.", "a portrait of a person, age {}.")
@@ -123,10 +124,9 @@ def familiar_with_all(sets: list[tuple[Familiarity, Looks]], with_clouds: bool) 
 
 
 def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[Dataset], run: dict[str, Any]) -> None:
-    parts = plan.architecture, arrays, plan.pipeline.alignment, Calibration(), (), plan.start.base
-    model = calibrated(
-        SavedModel(*parts, record={"format_version": model_folder.FORMAT_VERSION}), sets, bool(seen.trained.photos)
-    )
+    parts: Any = {"architecture": plan.architecture, "arrays": arrays, "base": plan.start.base}
+    model = SavedModel(plan.pipeline.alignment, Calibration(), record={"format_version": FORMAT_VERSION}, **parts)
+    model = calibrated(model, sets, bool(seen.trained.photos))
     run = plan.description() | run | {"name": folder.name, "calibrated_on": "UTKFace and All-Age-Faces"}
     model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES[folder.name]))
 
@@ -134,7 +134,7 @@ def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data_dir")
-    parser.add_argument("--out", type=epath.Path, default=model_folder.SHIPPED["builtin"].parent)
+    parser.add_argument("--out", type=epath.Path, default=SHIPPED["builtin"].parent)
     args = parser.parse_args()
     logging.getLogger("faceage_jax").setLevel(logging.INFO)
     root, out = data_root(args.data_dir), epath.Path(args.out).resolve()

@@ -153,7 +153,7 @@ def test_a_taught_run_on_age_groups_in_micro_batches_resumes_exactly(school, tmp
 
 def test_cross_fitting_calibrates_on_the_main_set_alone(school, tmp_path):
     run = faceage_jax.train(f"{SMALL},dataset=pupils,also=aged", workdir=tmp_path, overrides={"cross_fit": 2})
-    assert run.metrics["folds"][0]["calibration_people"] == 16
+    assert run.metrics["folds"][0]["calibration"]["people"] == 16
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def calibrate(
     changed = dataclasses.replace(
         model, correction=model.correction.then(correction), calibration=calibration, familiarity=familiarity
     )
-    new_card = card.recalibrated(earlier, summary) if (earlier := model.card()) else None
+    new_card = card.recalibrated(earlier, summary, model.terms) if (earlier := model.card()) else None
     model_folder.save(out, changed, model.seen().plus(dataset, split), metrics, new_card)
     return out, metrics
 

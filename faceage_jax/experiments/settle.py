@@ -80,6 +80,7 @@ def planned(
     """Only host 0 looks at the workdir. If each host did, they could see different states and wait for each other."""
     request = Request(named, overrides, data_root)
     fold = "every" if every_fold else request.config.fold
+    found: tuple[Plan, epath.Path] | None
     with xla.compilation_cache(request.config.runtime.compilation_cache):
         if record := hosts.on_lead(lambda: _stored_run(workdir)):
             if "scored_model" in record["identity"]:

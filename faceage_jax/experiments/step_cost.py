@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,7 +40,7 @@ def compile_step(plan: Plan, machine: Machine, steps: Steps | None = None) -> Co
         if "RESOURCE_EXHAUSTED" not in str(error):  # XLA has no exception type for it.
             raise
         return CompiledStep(fits=False)  # A TPU's compiler, or a GPU's autotuner, found that out itself.
-    memory = program.memory_analysis()
+    memory: Any = program.memory_analysis()
     state = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     scratch = memory.temp_size_in_bytes
     return CompiledStep(state + scratch <= machine.memory_bytes, state, scratch, program)
@@ -51,7 +51,7 @@ def flops(plan: Plan, machine: Machine) -> float:
     steps = dataclasses.replace(plan.steps, accumulate=1, compute=dataclasses.replace(plan.steps.compute, remat=False))
     on_one_cpu = compiled(steps, mesh.over(jax.local_devices(backend="cpu")[:1]))
     inputs = on_one_cpu.train_inputs(plan.config.batch // machine.devices, _example(plan), plan.teacher is not None)
-    costs = jax.jit(target.traced_for(steps.train, "portable")).lower(*inputs).cost_analysis()
+    costs: Any = jax.jit(target.traced_for(steps.train, "portable")).lower(*inputs).cost_analysis()
     return costs["flops"]
 
 

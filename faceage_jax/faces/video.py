@@ -10,9 +10,10 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import av
+import av.filter
 import cv2
 import numpy as np
 from av.sidedata.sidedata import SideDataContainer
@@ -90,7 +91,7 @@ def _reporting_bad_video() -> Iterator[None]:
         raise UnreadablePhoto(f"not a video that FFmpeg can read, or a damaged one ({cause!s:.100})") from error
 
 
-def _from_file(source: object) -> Iterator[Frame]:
+def _from_file(source: Any) -> Iterator[Frame]:
     with _reporting_bad_video(), contextlib.ExitStack() as opened:
         try:
             file = opened.enter_context(open(source, "rb")) if isinstance(source, str | os.PathLike) else source
@@ -163,7 +164,7 @@ def _as_displayed(window: list[av.VideoFrame], pixel_aspect: float) -> Rgb:
         pixels = whole.to_ndarray(format="rgb24", width=width)
     # `frame.rotation` takes a mirror for a half turn, and `frame.side_data` keeps the frame alive in a cycle.
     if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):  # type: ignore[call-arg]  # The stub is wrong.
-        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # It moves (x, y) to (ax + cy, bx + dy).
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # It moves (x, y) to (ax + cy, bx + dy).
         if abs(b) > abs(a):
             pixels, a, d = pixels.swapaxes(0, 1), c, b
         pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

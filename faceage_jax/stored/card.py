@@ -1,5 +1,6 @@
 """The model card, which is README.md in a model folder."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from faceage_jax import wording
@@ -57,11 +58,12 @@ tags: [age-estimation, jax]
 """
 
 
-def recalibrated(card: str, summary: list[str]) -> str:
+def recalibrated(card: str, summary: list[str], terms: Sequence[str]) -> str:
     """Adds a section to the base model's card, so that all its licence terms are kept."""
     head, use, rest = card.partition("\n## Use\n")
+    missing = [line for line in terms if line not in card]
     remark = "The lines above describe the model before this calibration."
-    return f"{head}\n## Calibration\n\n{remark}\n\n{_indented(summary)}\n{use}{rest}"
+    return f"{head}\n## Calibration\n\n{remark}\n\n{_indented(summary + missing)}\n{use}{rest}"
 
 
 def _indented(lines: list[str]) -> str:

@@ -22,8 +22,6 @@ from faceage_jax.stored import model_info, model_migrations
 from faceage_jax.stored.card import model_card
 from faceage_jax.stored.model_info import CARD, FAMILIAR, FORMAT_VERSION, RECORD, SEEN, WEIGHTS, ModelInfo
 
-SHIPPED = model_info.SHIPPED
-
 
 class Base(NamedTuple):
     """Published weights, and the names of the arrays that training has not changed. Frozen ones are not stored."""

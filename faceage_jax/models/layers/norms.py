@@ -35,11 +35,14 @@ class LayerNorm(nnx.Module):
         """`dense(self(x))`. A GPU applies the scale and bias to the small kernel, and not to every token."""
         if target.platform() != "gpu" or dense.bfloat16_product:
             return dense(self(x))
-        kernel, standardise = dense.kernel[...], functools.partial(jax.nn.standardize, epsilon=self.epsilon)
-        normal = jax.checkpoint(lambda x: standardise(x.astype(jnp.float32), algorithm="stable").astype(x.dtype))(x)
+        kernel, normal = dense.kernel[...], jax.checkpoint(self._standardised)(x)
         bias = (self.bias[...][:, None] * kernel).sum(0) + (0 if dense.bias is None else dense.bias[...])
         kernel = (self.scale[...][:, None] * kernel).astype(x.dtype)
         return (normal.reshape(-1, len(kernel)) @ kernel + bias.astype(x.dtype)[None]).reshape(*x.shape[:-1], -1)
+
+    def _standardised(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
+        return (centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)).astype(x.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
