@@ -8,12 +8,13 @@ Loading and compiling are left out.
 import argparse
 import time
 
-from faceage_jax import allocator
+from faceage_jax.runtime import allocator
 
 allocator.keep_freed_memory()
 
-from faceage_jax import AgeEstimator, xla
+from faceage_jax import AgeEstimator
 from faceage_jax.faces import listing
+from faceage_jax.runtime import xla
 
 
 def photos_a_second(model: str, paths: list[str]) -> float:

@@ -11,15 +11,16 @@ import os
 import tempfile
 import time
 
-from faceage_jax import allocator, xla
+from faceage_jax.runtime import allocator, xla
 
 allocator.keep_freed_memory()
 
 from timing import median_and_range
 
 import faceage_jax
-from faceage_jax import files
-from faceage_jax.experiments import pooling, workdir
+from faceage_jax.experiments.running import pooling
+from faceage_jax.experiments.setup import workdir
+from faceage_jax.io import files
 
 
 def main() -> None:

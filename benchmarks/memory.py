@@ -13,7 +13,7 @@ import os
 import re
 from pathlib import Path
 
-from faceage_jax import allocator, xla
+from faceage_jax.runtime import allocator, xla
 
 
 def resident_megabytes(field: str) -> float:

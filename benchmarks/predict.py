@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from faceage_jax import allocator
+from faceage_jax.runtime import allocator
 
 allocator.keep_freed_memory()
 
@@ -24,9 +24,10 @@ import timm
 import torch
 from PIL import Image, ImageOps
 
-from faceage_jax import AgeEstimator, xla
+from faceage_jax import AgeEstimator
 from faceage_jax.faces import listing
 from faceage_jax.faces.align import TEMPLATE, similarity
+from faceage_jax.runtime import xla
 
 PHONE = 3024, 4032
 

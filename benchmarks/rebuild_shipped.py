@@ -19,21 +19,22 @@ import transformers
 from etils import epath
 from jaxtyping import Float
 
-from faceage_jax import distribution, xla
+from faceage_jax import distribution
 from faceage_jax.ages import OLDEST, AgeScale
 from faceage_jax.data.dataset import Dataset, data_root, open_dataset
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
-from faceage_jax.experiments import familiar_faces
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.plan import Plan
-from faceage_jax.experiments.planning import make_plan
+from faceage_jax.experiments.running import ood_check
+from faceage_jax.experiments.setup.build_plan import make_plan
+from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.faces.quality import Quality
-from faceage_jax.hub import Published
-from faceage_jax.inference.examiner import Examiner
+from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.io.hub import Published
+from faceage_jax.runtime import xla
 from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration, Evidence
-from faceage_jax.scoring.familiarity import TAIL, Familiarity, Looks
+from faceage_jax.scoring.out_of_distribution import TAIL, OodFeatures, OodRecord
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.stored.model_info import FORMAT_VERSION, SHIPPED
@@ -97,9 +98,9 @@ def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> Sav
     evidence, familiar = [], []
     for dataset in sets:
         rows = validation_part(dataset)["val"]
-        estimate, embeddings = Examiner(model, dataset)(rows)
-        record = familiar_faces.record(dataset, rows, embeddings, np.arange(len(dataset.rows)))
-        familiar.append((record, familiar_faces.measured(dataset, rows, embeddings)[0]))
+        estimate, embeddings = RowPredictor(model, dataset)(rows)
+        record = ood_check.record(dataset, rows, embeddings, np.arange(len(dataset.rows)))
+        familiar.append((record, ood_check.measured(dataset, rows, embeddings)[0]))
         print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")
         evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
 
@@ -109,18 +110,18 @@ def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> Sav
     together = fit(*(np.concatenate(parts) for parts in zip(*evidence, strict=True)))
     widest = max(fit(*own).stretch for own in evidence)
     calibration = dataclasses.replace(together, stretch=widest)
-    return dataclasses.replace(model, calibration=calibration, familiarity=familiar_with_all(familiar, with_clouds))
+    return dataclasses.replace(model, calibration=calibration, ood=ood_accepts_all(familiar, with_clouds))
 
 
-def familiar_with_all(sets: list[tuple[Familiarity, Looks]], with_clouds: bool) -> Familiarity:
+def ood_accepts_all(sets: list[tuple[OodRecord, OodFeatures]], with_clouds: bool) -> OodRecord:
     """The clouds are of the first set alone, and reach far enough for each. The others give only limits."""
     (first, _), *others = sets
     usual, poor = (Quality(*np.min([getattr(own, name) for own, _ in sets], 0).tolist()) for name in ("usual", "poor"))
-    clouds = []
-    for kind, cloud in enumerate(first.clouds if with_clouds else ()):
-        reaches = [np.quantile(cloud.distances(looks[kind]), [1 - TAIL]) for _, looks in others]
-        clouds.append(cloud._replace(reach=np.max([cloud.reach, *reaches], axis=0)))
-    return Familiarity(usual, poor, tuple(clouds))
+    gaussians = []
+    for kind, gaussian in enumerate(first.gaussians if with_clouds else ()):
+        reaches = [np.quantile(gaussian.distances(looks[kind]), [1 - TAIL]) for _, looks in others]
+        gaussians.append(gaussian._replace(reach=np.max([gaussian.reach, *reaches], axis=0)))
+    return OodRecord(usual, poor, tuple(gaussians))
 
 
 def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[Dataset], run: dict[str, Any]) -> None:

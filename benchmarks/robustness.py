@@ -17,11 +17,12 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
-from faceage_jax import AgeEstimator, Face, allocator, xla
+from faceage_jax import AgeEstimator, Face
 from faceage_jax.data.dataset import data_root, open_dataset
-from faceage_jax.experiments.score_model import split_for
+from faceage_jax.experiments.running.score_model import split_for
 from faceage_jax.faces.align import similarity
 from faceage_jax.faces.decode import Rgb, read_photo
+from faceage_jax.runtime import allocator, xla
 from faceage_jax.stored import model_folder
 
 BANDS = (0, 4, 18, 60)  # Where each band of ages starts.

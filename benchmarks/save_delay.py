@@ -6,7 +6,7 @@ The state has the real shapes, with AdamW's moments and the best weights. The st
 changes every array, so nothing large is compiled. The delay is a save and the step after it, less a step alone.
 """
 
-from faceage_jax import allocator
+from faceage_jax.runtime import allocator
 
 allocator.keep_freed_memory()
 
@@ -20,13 +20,14 @@ import uuid
 import jax
 import numpy as np
 
-from faceage_jax import buckets, xla
 from faceage_jax.ages import AgeScale
 from faceage_jax.distributed import mesh
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.planning import steps_of
-from faceage_jax.library_call import library_call
+from faceage_jax.experiments.setup.build_plan import steps_of
+from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.io import buckets
 from faceage_jax.models.weights import blank_model, learning_weights
+from faceage_jax.runtime import xla
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 
 _START_SECONDS = 10  # Less than a real run takes to reach its first step.

@@ -10,7 +10,7 @@ import functools
 import statistics
 from typing import Any
 
-from faceage_jax import allocator, xla
+from faceage_jax.runtime import allocator, xla
 
 allocator.keep_freed_memory()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from faceage_jax import allocator, xla
+from faceage_jax.runtime import allocator, xla
 
 allocator.keep_freed_memory()  # As the trainer does. It is one process, so PyTorch gains from it too.
 xla.dispatch_in_turn()

@@ -12,8 +12,9 @@ import av
 import cv2
 import numpy as np
 
-from faceage_jax import AgeEstimator, allocator, xla
+from faceage_jax import AgeEstimator
 from faceage_jax.faces.decode import Rgb, read_photo
+from faceage_jax.runtime import allocator, xla
 
 FPS, WIDTH, HEIGHT = 30, 1920, 1080
 

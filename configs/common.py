@@ -9,8 +9,8 @@ from ml_collections import ConfigDict, config_dict
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
+from faceage_jax.runtime.xla import COMPILATION_CACHE
 from faceage_jax.stored import feature_cache
-from faceage_jax.xla import COMPILATION_CACHE
 
 Options = str | Mapping[str, str]
 

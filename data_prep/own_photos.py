@@ -100,15 +100,15 @@ def _refuse_ages_unlike_the_dates(origin: Path, table: dict[str, list[str]], age
     if not born or not taken:
         return
     sample = list(zip(table[age], table[born[0]], table[taken[0]], strict=True))[:: 1 + len(table[age]) // 500]
-    calendar, unlike = dates.Calendar(cell for row in sample for cell in row[1:]), []
+    calendar, is_outlier = dates.Calendar(cell for row in sample for cell in row[1:]), []
     for label, birth, capture in sample:
         with contextlib.suppress(BadLabel, UserError):
             (low, high), years = labels.parse_label(label), calendar.age(birth, capture)
             if not low - 2 < years < (high or low) + 2:
-                unlike.append(f"{label} where the dates give {years:g}")
-    if len(unlike) > len(sample) / 10:
+                is_outlier.append(f"{label} where the dates give {years:g}")
+    if len(is_outlier) > len(sample) / 10:
         raise UserError(
-            f"In {origin}, the column {age!r} disagrees with the dates: it says {unlike[0]}, for example. "
+            f"In {origin}, the column {age!r} disagrees with the dates: it says {is_outlier[0]}, for example. "
             f"Choose with --columns='age={age}' or --columns='born={born[0]},taken={taken[0]}'."
         )
 

@@ -10,17 +10,17 @@ from typing import Any
 from etils import epath
 
 from faceage_jax.data import dataset, demo
-from faceage_jax.data_prep import adience, agedb, cacd, csv_file, fairface, fgnet, folders, morph2, utkface
+from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, own_table, utkface
 from faceage_jax.data_prep.columns import checked
 from faceage_jax.data_prep.source import printable
 from faceage_jax.data_prep.store import store
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
-from faceage_jax.library_call import library_call
+from faceage_jax.runtime.library_call import library_call
 
 AnyPath = str | os.PathLike[str]
 
-OWN_READERS = {"csv": csv_file.read, "folders": folders.read}
+OWN_READERS = {"csv": own_table.read, "folders": folders.read}
 PUBLIC_READERS = {
     "fgnet": fgnet.read,
     "morph2": morph2.read,

@@ -11,7 +11,7 @@ import cv2
 import tqdm
 from etils import epath
 
-from faceage_jax import errors, files, parallel
+from faceage_jax import errors
 from faceage_jax.data import dataset, shards
 from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import PhotoGraph
@@ -22,6 +22,8 @@ from faceage_jax.data_prep.source import Photo, Problem, Source
 from faceage_jax.faces import decode
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
+from faceage_jax.io import files
+from faceage_jax.runtime import parallel
 
 # Raise this with any change to decoding, detection or alignment, so that `prepare` replaces stale faces.
 _PREPARATION = 2

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from faceage_jax.errors import UserError
-from faceage_jax.library_call import library_call as _library_call
+from faceage_jax.runtime.library_call import library_call as _library_call
 
 if TYPE_CHECKING:
     from faceage_jax.ages import AgeScale
     from faceage_jax.api import Run, calibrate, evaluate, plan, train
     from faceage_jax.data_prep.prepare import prepare
     from faceage_jax.distribution import Estimate
-    from faceage_jax.experiments.compare import compare
+    from faceage_jax.experiments.comparing.compare import compare
     from faceage_jax.inference.answers import Face, Skipped, Track
     from faceage_jax.inference.estimator import AgeEstimator
     from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec, Link
@@ -27,7 +27,7 @@ _HOMES = {
     "ages": ("AgeScale",),
     "api": ("Run", "calibrate", "evaluate", "plan", "train"),
     "data_prep.prepare": ("prepare",),
-    "experiments.compare": ("compare",),
+    "experiments.comparing.compare": ("compare",),
     "inference.answers": ("Face", "Skipped", "Track"),
     "inference.estimator": ("AgeEstimator",),
     "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec", "Link"),

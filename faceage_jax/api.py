@@ -10,14 +10,16 @@ from typing import Any
 
 from etils import epath
 
-from faceage_jax import files, xla
 from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
-from faceage_jax.experiments import all_folds, dry_run, one_run, recalibrate, score_model, seeds, settle, step_cost
-from faceage_jax.experiments import workdir as workdirs
-from faceage_jax.experiments.compare import DifferentTestSets, compare
-from faceage_jax.experiments.machine import Machine
-from faceage_jax.library_call import library_call
+from faceage_jax.experiments.comparing.compare import DifferentTestSets, compare
+from faceage_jax.experiments.running import all_folds, one_run, recalibrate, score_model
+from faceage_jax.experiments.setup import dry_run, resolve, seeds, step_cost
+from faceage_jax.experiments.setup import workdir as workdirs
+from faceage_jax.experiments.setup.machine import Machine
+from faceage_jax.io import files
+from faceage_jax.runtime import xla
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.training.monitor import Callback, labelled
 
 PathLike = str | os.PathLike[str]
@@ -46,7 +48,7 @@ def train(
     """
     if several := seeds.asked_for(config, overrides):
         return _each_seed(functools.partial(train, config, data_dir=data_dir), several, workdir, overrides, callback)
-    with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir)) as (plan, folder):
+    with library_call(), resolve.planned(config, overrides, workdir, data_root(data_dir)) as (plan, folder):
         step_cost.warn_of_days(plan, {plan.config.fold: folder})
         return _run(*one_run.train(plan, folder, callback))
 
@@ -74,7 +76,7 @@ def evaluate(
             folds = folds if folds is None or isinstance(folds, str | int) else list(folds)  # It may be an iterator.
             one = functools.partial(evaluate, config, data_dir=data_dir, folds=folds)
             return _each_seed(one, several, workdir, overrides, callback)
-        with library_call(), settle.planned(config, overrides, workdir, data_root(data_dir), True) as (plan, folder):
+        with library_call(), resolve.planned(config, overrides, workdir, data_root(data_dir), True) as (plan, folder):
             return _run(*all_folds.evaluate(plan, folds, folder, callback))
     if not dataset or config or overrides or folds is not None:
         raise UserError("Scoring a model needs --dataset=NAME, and takes no config and no folds.")
@@ -97,7 +99,7 @@ def plan(
         overrides = {**(overrides or {}), "seed": several[0]}
     with library_call():
         machine = Machine.of_gpus(device, 1 if devices is None else devices) if device else Machine.here()
-        request = settle.Request(config, overrides, data_root(data_dir))
+        request = resolve.Request(config, overrides, data_root(data_dir))
         with xla.compilation_cache("" if device else request.config.runtime.compilation_cache):
             return dry_run.summary(request.new_run(machine), machine)
 

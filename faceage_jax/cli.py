@@ -10,10 +10,10 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from faceage_jax import allocator, user_code
 from faceage_jax.commands import ctrl_c, flags
 from faceage_jax.errors import Unavailable, UserError, unlogged
-from faceage_jax.library_call import library_call
+from faceage_jax.runtime import allocator, user_code
+from faceage_jax.runtime.library_call import library_call
 
 _EXIT_PATIENCE_SECONDS = 20
 _LEAD_LEAVES_LAST_SECONDS = 3

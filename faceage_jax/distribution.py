@@ -22,20 +22,20 @@ class Estimate(NamedTuple):
     probabilities: Probabilities
 
 
-class Examined(NamedTuple):
+class ModelOutput(NamedTuple):
     """An estimate, with the features that the backbone gave to the head."""
 
     estimate: Estimate
     embedding: Float[Any, "faces width"]
 
     @staticmethod
-    def joined(parts: Iterable["Examined"]) -> "Examined":
+    def joined(parts: Iterable["ModelOutput"]) -> "ModelOutput":
         columns = zip(*((*part.estimate, part.embedding) for part in parts), strict=True)
         age, probabilities, embedding = map(np.concatenate, columns)
-        return Examined(Estimate(age, probabilities), embedding)
+        return ModelOutput(Estimate(age, probabilities), embedding)
 
-    def at(self, faces: Any) -> "Examined":
-        return Examined(Estimate(*(array[faces] for array in self.estimate)), self.embedding[faces])
+    def at(self, faces: Any) -> "ModelOutput":
+        return ModelOutput(Estimate(*(array[faces] for array in self.estimate)), self.embedding[faces])
 
 
 class Spread(NamedTuple):

@@ -23,7 +23,7 @@ class UserError(Exception):
 
     @staticmethod
     def of_storage(error: OSError) -> "UserError":
-        if may_pass(error):
+        if is_transient(error):
             return Unavailable(f"{error}. This may be temporary, so run the same command again.")
         return UserError(f"{error}. Check the path, its permissions and the free space.")
 
@@ -51,14 +51,14 @@ def with_status(status: int, message: str) -> UserError:
     return {kind.exit_status: kind for kind in (Diverged, Unavailable, Preempted)}.get(status, UserError)(message)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Tells whether a storage failure is transient."""
     if isinstance(error, OSError):
         return isinstance(error, ConnectionError | TimeoutError) or error.errno in _UNREACHABLE
     return any(os.strerror(code) in str(error) for code in _UNREACHABLE)  # ArrayRecord and TensorStore give only text.
 
 
-def reply_may_pass(http_status: int) -> bool:
+def is_transient_reply(http_status: int) -> bool:
     return http_status in (408, 429) or http_status >= 500
 
 

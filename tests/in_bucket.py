@@ -21,10 +21,11 @@ import pytest
 from stand_in_bucket import Bucket
 from support import save_face, write_photo_table
 
-from faceage_jax import buckets, cli, files
+from faceage_jax import cli
 from faceage_jax.data import dataset, demo, shards
 from faceage_jax.errors import UserError
-from faceage_jax.library_call import library_call
+from faceage_jax.io import buckets, files
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.training import events
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 

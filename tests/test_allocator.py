@@ -10,7 +10,7 @@ import types
 
 import pytest
 
-from faceage_jax import allocator
+from faceage_jax.runtime import allocator
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
 

@@ -13,7 +13,7 @@ from support import metrics_of, write_photo_table
 
 import faceage_jax
 from faceage_jax import UserError
-from faceage_jax.library_call import library_call
+from faceage_jax.runtime.library_call import library_call
 
 FROZEN = "siglip:res=32,epochs=2"
 

@@ -64,8 +64,8 @@ def test_children_change_nothing_for_adults_and_the_card_is_kept(base, faceage, 
     assert set((base / "README.md").read_text().splitlines()) | {LICENCE} < set(
         (out / "README.md").read_text().split("\n")
     )
-    records = [model_info.load(model).familiarity for model in (base, out)]
-    assert records[0].clouds
+    records = [model_info.load(model).ood for model in (base, out)]
+    assert records[0].gaussians
     np.testing.assert_equal(vars(records[1].at(50)), vars(records[0]))
     assert (records[1].at(3).usual != records[0].usual) == (count == 30)
 

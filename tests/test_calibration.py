@@ -8,11 +8,11 @@ from support import gaussians
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate, Spread
-from faceage_jax.experiments.pooling import calibration_photos
+from faceage_jax.experiments.running.pooling import calibration_photos
 from faceage_jax.scoring import calibration
 from faceage_jax.scoring.calibration import Calibration, Evidence
 from faceage_jax.stored.estimates_file import Estimates
-from faceage_jax.training.selection import CrossPicked
+from faceage_jax.training.selection import CrossSelected
 
 YEARS = AgeScale()
 
@@ -59,19 +59,19 @@ def test_intervals_hold_when_errors_cluster_by_person_and_the_same_photos_pick_t
         return personal**0.5 * random.normal(size=people)[who] + (1 - personal) ** 0.5 * random.normal(size=len(who))
 
     for _ in range(100):
-        lasting, picked = errors(), CrossPicked.empty(len(who))
+        lasting, selected = errors(), CrossSelected.empty(len(who))
         for _ in range(10):
             error = 0.8 * lasting + 0.6 * errors()
-            picked = picked.after_epoch(Spread(error, ones, ones), np.abs(error), who)
-        covered.append(2 * scipy.stats.norm.cdf(calibration._stretch(Spread(*picked.spreads), 0 * ones, who)) - 1)
+            selected = selected.after_epoch(Spread(error, ones, ones), np.abs(error), who)
+        covered.append(2 * scipy.stats.norm.cdf(calibration._stretch(Spread(*selected.spreads), 0 * ones, who)) - 1)
     assert 0.87 <= np.mean(covered) <= 0.93
 
 
 def test_a_persons_own_errors_have_no_say_in_the_epoch_that_they_are_taken_at():
-    picked, people = CrossPicked.empty(5), np.arange(5)
+    selected, people = CrossSelected.empty(5), np.arange(5)
     for epoch, misses in enumerate(np.array([[0, 2, 2, 2, 2], [9, 1, 1, 1, 1]])):
-        picked = picked.after_epoch(Spread(*np.full((3, 5), epoch)), misses, people)
-    assert picked.spreads[0].tolist() == [1, 0, 0, 0, 0]
+        selected = selected.after_epoch(Spread(*np.full((3, 5), epoch)), misses, people)
+    assert selected.spreads[0].tolist() == [1, 0, 0, 0, 0]
 
 
 @given(st.lists(st.sets(st.integers(0, 9), min_size=1), min_size=2, max_size=6))

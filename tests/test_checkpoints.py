@@ -13,7 +13,7 @@ import pytest
 from etils import epath
 
 from faceage_jax.errors import Diverged, UserError
-from faceage_jax.library_call import library_call
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.training import checkpoints
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 

@@ -12,7 +12,7 @@ from support import gaussians
 from faceage_jax import UserError, distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate
-from faceage_jax.experiments.recalibrate import refit
+from faceage_jax.experiments.running.recalibrate import refit
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.correction import Correction, covered_spans
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from faceage_jax.data.subjects import names_nobody, subject_key
-from faceage_jax.data_prep import csv_file
+from faceage_jax.data_prep import own_table
 from faceage_jax.data_prep.dates import Calendar
 from faceage_jax.data_prep.labels import parse_label
 from faceage_jax.errors import UserError
@@ -18,7 +18,7 @@ AWKWARD_DAYS = ("0229", "0101", "0102")  # A leap day has no birthday, and 1 Jan
 
 def read(tmp_path, text, unlabelled=False, **columns):
     (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return csv_file.read(tmp_path / "t.csv", columns, unlabelled)
+    return own_table.read(tmp_path / "t.csv", columns, unlabelled)
 
 
 def rows(*args, **options):
@@ -155,15 +155,15 @@ def write_workbook(path, *sheets, strays=()):
 def test_a_workbook(tmp_path):
     path, header = tmp_path / "t.xlsx", ["Photo", "DOB", "Date taken", "Subject"]
     row = ["a.jpg", datetime.date(1990, 4, 3), datetime.date(2020, 3, 4)]
-    (photo,) = csv_file.read(write_workbook(path, [["Notes"]], [["Title"], header, [*row, 1234567890123]])).photos
+    (photo,) = own_table.read(write_workbook(path, [["Notes"]], [["Title"], header, [*row, 1234567890123]])).photos
     assert (photo.where, photo.row.age, photo.row.subject) == ("row 3", 29, "1234567890123")
     with pytest.raises(UserError, match="rounded"):
-        csv_file.read(write_workbook(path, [header, [*row, 12345678901234567890]]))
+        own_table.read(write_workbook(path, [header, [*row, 12345678901234567890]]))
     with pytest.raises(UserError, match="sheets S0, S1"):
-        csv_file.read(write_workbook(path, [header], [header]))
+        own_table.read(write_workbook(path, [header], [header]))
     path.write_text(CLEAN)
     with pytest.raises(UserError, match="not a readable workbook"):
-        csv_file.read(path)
+        own_table.read(path)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_a_stray_cell_far_from_a_workbooks_table_costs_nothing(tmp_path, stray):
     far_row = [("A", 900, "c.jpg"), ("C", 900, 5)]
     sheet = [["Title"], [], ["path", "", "age"], ["a.jpg", "", 3]]
     path = write_workbook(tmp_path / "t.xlsx", sheet, strays=sorted([*far_row, (*stray, "x")], key=lambda c: c[1]))
-    source = csv_file.read(path)
+    source = own_table.read(path)
     assert [(photo.where, photo.row.age) for photo in source.photos] == [("row 4", 3), ("row 900", 5)]
     assert not source.problems
 
@@ -349,7 +349,7 @@ def test_paths_differ_from_the_disk_in_case_or_unicode_form(tmp_path):
     ],
 )
 def test_one_table_as_people_bring_it(real_data, name):
-    source = csv_file.read(real_data / "tables" / name)
+    source = own_table.read(real_data / "tables" / name)
     found = [photo.row for photo in source.photos]
     assert [row.age for row in found] == [int(photo.file.stem[-2:]) for photo in source.photos]
     assert (len(found), len({row.person for row in found})) == (18, 6)
@@ -360,17 +360,17 @@ def test_one_table_as_people_bring_it(real_data, name):
 
 def test_the_ambiguous_tables(real_data):
     folder = real_data / "ambiguous_tables"
-    photos = csv_file.read(folder / "group_codes_and_dates.csv").photos
+    photos = own_table.read(folder / "group_codes_and_dates.csv").photos
     assert [photo.row.age for photo in photos] == [int(photo.file.stem[-2:]) for photo in photos]
-    assert csv_file.read(folder / "over_17.csv").description.groups == ("0-17", "18-122")
-    (problem,) = csv_file.read(folder / "placeholder_birth.csv").problems
+    assert own_table.read(folder / "over_17.csv").description.groups == ("0-17", "18-122")
+    (problem,) = own_table.read(folder / "placeholder_birth.csv").problems
     assert problem.reason.startswith("a placeholder for an unknown date (born 1900-01-01")
     with pytest.raises(UserError, match="--columns='subject=code'"):
-        csv_file.read(folder / "code_column.csv")
+        own_table.read(folder / "code_column.csv")
 
 
 def test_that_table_with_ranges_or_spoilt_ids(real_data):
-    assert csv_file.read(real_data / "tables/ranges.csv").description.groups == ("0-12", "18-24", "25-122")
+    assert own_table.read(real_data / "tables/ranges.csv").description.groups == ("0-12", "18-24", "25-122")
     for name, message in (("one_person_two_spellings", "3 subjects on two sides"), ("rounded_ids", "rounded")):
         with pytest.raises(UserError, match=message):
-            csv_file.read(real_data / f"tables/{name}.csv")
+            own_table.read(real_data / f"tables/{name}.csv")

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
-from faceage_jax import parallel
 from faceage_jax.faces import decode, listing
+from faceage_jax.runtime import parallel
 
 COLOURS = np.array([[[200, 40, 40], [40, 200, 40], [40, 40, 200]], [[0, 0, 0], [128, 128, 128], [250, 250, 250]]])
 PICTURE = COLOURS.repeat(32, 0).repeat(32, 1).astype(np.uint8)

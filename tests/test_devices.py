@@ -8,9 +8,9 @@ import sys
 import jax
 import pytest
 
-from faceage_jax import xla
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
+from faceage_jax.runtime import xla
 
 
 @pytest.mark.parametrize("platforms", ["cuda", "absent,cpu"])

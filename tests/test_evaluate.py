@@ -11,8 +11,9 @@ from etils import epath
 from PIL import Image, ImageOps
 from support import CA_XTREE, metrics_of, parts_of, predictions_of, save_face, write_photo_table
 
-from faceage_jax import AgeEstimator, cli, files
+from faceage_jax import AgeEstimator, cli
 from faceage_jax.data_prep.adience import GROUPS
+from faceage_jax.io import files
 
 HOSTILE = "<script>$x$</script>"
 CONFIG = "siglip:res=32,epochs=1,batch=16"  # Only a head is trained, which compiles in a second.

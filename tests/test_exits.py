@@ -22,10 +22,10 @@ import jax
 import pytest
 from support import CA_XTREE, save_face, snapshot, write_photo_table
 
-from faceage_jax import hub
 from faceage_jax.commands import cache
 from faceage_jax.errors import UserError
-from faceage_jax.library_call import library_call
+from faceage_jax.io import hub
+from faceage_jax.runtime.library_call import library_call
 
 # A command that meets Ctrl-C at a bad moment, and has something to tidy up that takes a while.
 INTERRUPTED = """
@@ -231,7 +231,7 @@ def hub_faults(tmp_path, monkeypatch):
     for name, value in (("ENDPOINT", address), ("HUGGINGFACE_CO_URL_TEMPLATE", template), ("HF_HUB_OFFLINE", False)):
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     assert huggingface_hub.hf_hub_url("maker/ages", "file").startswith(address)
-    for module in ("faceage_jax.hub", "huggingface_hub.file_download"):
+    for module in ("faceage_jax.io.hub", "huggingface_hub.file_download"):
         monkeypatch.setattr(f"{module}.time", types.SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     yield server.faults
     server.shutdown()

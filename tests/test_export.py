@@ -24,11 +24,11 @@ from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes
 from faceage_jax.scoring.calibration import Calibration
-from faceage_jax.scoring.familiarity import Familiarity
+from faceage_jax.scoring.out_of_distribution import OodRecord
 from faceage_jax.stored import model_folder
 
 FROZEN = "siglip:res=32,epochs=2"
-ANYTHING = Familiarity(poor=Quality(0, 0))
+ANYTHING = OodRecord(poor=Quality(0, 0))
 EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
 
 
@@ -154,7 +154,7 @@ def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path)
     # Importing any of these would fail.
     alone = "import runpy, sys; sys.modules.update(jax=None, faceage_jax=None, PIL=None); del sys.argv[0]; "
     command = [sys.executable, "-c", alone + "runpy.run_path(sys.argv[0], run_name='__main__')", EXAMPLE]
-    estimator, yunet = AgeEstimator(dataclasses.replace(model, familiarity=ANYTHING)), YuNet()._path
+    estimator, yunet = AgeEstimator(dataclasses.replace(model, ood=ANYTHING)), YuNet()._path
     for name, photo in photos.items():
         cv2.imwrite(tmp_path / name, photo)
         output = subprocess.check_output([*command, tmp_path / "age.onnx", yunet, tmp_path / name, "30"])

@@ -12,7 +12,8 @@ from etils import epath
 from hypothesis import strategies as st
 from support import snapshot, write_photo_table
 
-from faceage_jax import UserError, buckets, cli, files
+from faceage_jax import UserError, cli
+from faceage_jax.io import buckets, files
 
 odd_names = st.text("ab1[]*?!~ #%{}é\\", min_size=1, max_size=5)
 

@@ -23,7 +23,7 @@ from support import metrics_of, predictions_of, snapshot
 import faceage_jax
 from faceage_jax import AgeEstimator, cli
 from faceage_jax.configs import common
-from faceage_jax.experiments.machine import Machine
+from faceage_jax.experiments.setup.machine import Machine
 
 STORED = json.loads((Path(__file__).parent / "format_1.json").read_text())
 PHOTO = (np.indices((256, 256, 3)).prod(0) // 300 % 256).astype(np.uint8)

@@ -11,8 +11,9 @@ import safetensors.numpy
 from support import normal, parts_of, predictions_of, write_photo_table
 
 import faceage_jax
-from faceage_jax import AgeEstimator, UserError, hub, xla
+from faceage_jax import AgeEstimator, UserError
 from faceage_jax.inference import frozen
+from faceage_jax.io import hub
 from faceage_jax.models import precision, registry
 from faceage_jax.models.backbones.siglip import SiglipSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
@@ -20,6 +21,7 @@ from faceage_jax.models.interface import Compute
 from faceage_jax.models.layers.basic import bfloat16_product
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes, frozen_names, model_with, part_of
+from faceage_jax.runtime import xla
 from faceage_jax.stored import feature_cache
 
 SMALL = "siglip:dataset=few,size=nano,res=32,head=softmax,epochs=2,batch=16"

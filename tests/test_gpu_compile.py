@@ -13,15 +13,15 @@ import jax
 import numpy as np
 import pytest
 
-from faceage_jax import xla
 from faceage_jax.ages import AgeScale
 from faceage_jax.distributed import gpus, hlo, mesh
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.planning import steps_of
-from faceage_jax.inference.batched import compiled_examine
+from faceage_jax.experiments.setup.build_plan import steps_of
+from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.inference.batched import compiled_predict
 from faceage_jax.models import registry, target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.weights import blank_model, frozen_names, model_with, weights_of
+from faceage_jax.runtime import xla
 from faceage_jax.training.step import Compiled
 
 needs_plugin = pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs the extra cuda")
@@ -35,7 +35,7 @@ def like(sharding, tree):
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
 
-def programs(steps, devices, taught=False):
+def programs(steps, devices, distilled=False):
     """Each compiled program of a run, with the number of values that it may send for an image."""
     architecture, functions = steps.architecture, Compiled(steps, devices)
     model, batch = blank_model(architecture), PER_DEVICE * steps.accumulate * devices.size
@@ -49,12 +49,12 @@ def programs(steps, devices, taught=False):
         features = frozen.eval_shape(everywhere(arrays), inputs)
         yield "frozen", frozen.lower(everywhere(arrays), inputs).compile(), features.size // batch
         inputs, arrays = by_batch(features), {name: arrays[name] for name in arrays.keys() - frozen_names(architecture)}
-    yield "train", functions.prepare(batch, np.zeros(inputs.shape[1:], inputs.dtype), taught), 0
+    yield "train", functions.prepare(batch, np.zeros(inputs.shape[1:], inputs.dtype), distilled), 0
 
     result = max(model.backbone.width, len(architecture.scale))  # Every host gets each embedding and distribution.
     yield (
         "score",
-        compiled_examine(architecture, Compute(), devices).lower(everywhere(arrays), inputs).compile(),
+        compiled_predict(architecture, Compute(), devices).lower(everywhere(arrays), inputs).compile(),
         result,
     )
     state = everywhere(functions.blank_state)
@@ -64,9 +64,9 @@ def programs(steps, devices, taught=False):
         yield "forest update", functions.refit_on_recent.lower(state.weights, state.recent).compile(), 0
 
 
-def check(config, devices, taught=False, **overrides):
+def check(config, devices, distilled=False, **overrides):
     steps = steps_of(load_config(config, overrides), AgeScale(), "gpu")
-    for name, program, allowed in programs(steps, devices, taught):
+    for name, program, allowed in programs(steps, devices, distilled):
         collectives = [kernel for kernel in hlo.kernels(program.as_text()) if kernel.is_collective]
         assert bool(collectives) == (devices.size > 1 and name != "forest update"), name
         most = allowed * PER_DEVICE * steps.accumulate * devices.size
@@ -136,7 +136,7 @@ def test_abc_swin_base_moves_at_most_85_gb():
 @needs_plugin
 @pytest.mark.parametrize("head", [name for name, spec in registry.specs("head").items() if registry.is_ours(spec)])
 def test_every_head_with_a_teacher(head):
-    check(f"siglip:head={head},size=base,res=32", gpus.GPUS["h100"].mesh(8), taught=True)
+    check(f"siglip:head={head},size=base,res=32", gpus.GPUS["h100"].mesh(8), distilled=True)
 
 
 @long

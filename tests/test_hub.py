@@ -7,8 +7,9 @@ import threading
 import huggingface_hub.constants
 import pytest
 
-from faceage_jax import UserError, hub
+from faceage_jax import UserError
 from faceage_jax.faces import yunet
+from faceage_jax.io import hub
 
 PUBLISHED = hub.Published("maker/tower", hashlib.sha256(b"data").hexdigest(), "a" * 40)
 

@@ -9,9 +9,9 @@ import pytest
 from support import CA_XTREE
 
 from faceage_jax.data.dataset import data_root
-from faceage_jax.experiments import machine, settle, step_cost
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.machine import Machine
+from faceage_jax.experiments.setup import machine, resolve, step_cost
+from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.machine import Machine
 
 GB = 10**9
 CPU, H100, EIGHT = Machine("cpu", 1, 1, GB, 64), Machine("gpu", 1, 1, 60 * GB, 16), Machine("gpu", 8, 8, 60 * GB, 208)
@@ -51,7 +51,7 @@ def test_the_tuned_batch_follows_the_machine(found, config, photos, batch):
 
 def test_the_default_batch_is_the_largest_that_fits_in_memory(monkeypatch):
     monkeypatch.setattr(step_cost, "compile_step", lambda plan, _: step_cost.CompiledStep(plan.config.batch <= 128))
-    assert settle.Request("ca_xtree:epochs=500", None, data_root()).new_run(EIGHT).config.batch == 128
+    assert resolve.Request("ca_xtree:epochs=500", None, data_root()).new_run(EIGHT).config.batch == 128
 
 
 @pytest.mark.parametrize("options", ["options", "'dataset=demo'"])
@@ -62,7 +62,7 @@ def test_the_rate_follows_a_batch_that_a_config_file_sets(tmp_path, found, optio
         f"def get_config(options):\n    config = abc_swin.get_config({options})\n"
         "    config.batch = 128\n    return config\n"
     )
-    config = settle.Request(f"{file}:epochs=500", None, data_root()).new_run(found).config
+    config = resolve.Request(f"{file}:epochs=500", None, data_root()).new_run(found).config
     assert config.batch == 128
     assert config.optimizer.learning_rate == pytest.approx(2e-3 * (128 / 32) ** 0.5)
     assert load_config(f"{file}:batch=8").optimizer.learning_rate == pytest.approx(1e-3)
@@ -70,7 +70,7 @@ def test_the_rate_follows_a_batch_that_a_config_file_sets(tmp_path, found, optio
 
 def test_a_run_keeps_its_batch_on_another_machine_and_is_found_there(on, faceage, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("faceage_jax.experiments.workdir.exclusive", lambda *_: 1 / 0)  # Just past the claim.
+    monkeypatch.setattr("faceage_jax.experiments.setup.workdir.exclusive", lambda *_: 1 / 0)  # Just past the claim.
     on(having(CPU, devices=12))
     with pytest.raises(ZeroDivisionError):
         faceage("train", f"--config={CA_XTREE}")
@@ -78,7 +78,7 @@ def test_a_run_keeps_its_batch_on_another_machine_and_is_found_there(on, faceage
     assert json.loads((workdir / "config.json").read_text())["identity"]["batch"] == 36
 
     def settled(named=None, **overrides):
-        with settle.planned(CA_XTREE, overrides, named, data_root()) as (plan, folder):
+        with resolve.planned(CA_XTREE, overrides, named, data_root()) as (plan, folder):
             return plan.config.batch, str(folder) == str(workdir)
 
     on(having(CPU, devices=2))
@@ -119,7 +119,7 @@ def test_input_processes_get_the_file_descriptors_that_they_need(on, monkeypatch
 def test_a_run_of_days_says_so_first(faceage, tmp_path, monkeypatch, epochs, warned):
     monkeypatch.setattr(Machine, "flops_per_second", lambda *_: 1e9)
     monkeypatch.setattr(step_cost, "flops", lambda *_: 32e9)  # A second for each image.
-    monkeypatch.setattr("faceage_jax.experiments.workdir.claim", lambda *_: 1 / 0)
+    monkeypatch.setattr("faceage_jax.experiments.setup.workdir.claim", lambda *_: 1 / 0)
     monkeypatch.setattr(step_cost.log, "warning", lambda text, *values: warnings.append(text % values))
     warnings = []
     with pytest.raises(ZeroDivisionError):

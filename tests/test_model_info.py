@@ -13,7 +13,7 @@ PROGRAM = """
 import sys
 import numpy as np
 from faceage_jax.distribution import Estimate
-from faceage_jax.scoring.familiarity import Looks
+from faceage_jax.scoring.out_of_distribution import Looks
 from faceage_jax.stored import model_info
 
 info = model_info.load("builtin")

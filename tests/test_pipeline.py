@@ -187,9 +187,9 @@ def test_other_surroundings_leave_eyes_nose_and_mouth_alone(zoom):
 
 def test_further_sets_follow_the_main_one(pipeline):
     first = dataclasses.replace(pipeline.dataset, rows=pipeline.dataset.rows[:5])
-    both, lessons = dataclasses.replace(pipeline, dataset=first, also=[pipeline.dataset]), np.arange(20.0)[:, None]
+    both, soft_targets = dataclasses.replace(pipeline, dataset=first, also=[pipeline.dataset]), np.arange(20.0)[:, None]
     np.testing.assert_array_equal(
         [both.picture(row, 0) for row in (4, 5, 12)], [pipeline.picture(row, 0) for row in (4, 0, 7)]
     )
-    with both.training(np.arange(20), pipeline.dataset.labels, range(3), 0, lessons) as batches:
-        assert all((batch.lessons == batch.labels).all() for batch in batches)
+    with both.training(np.arange(20), pipeline.dataset.labels, range(3), 0, soft_targets) as batches:
+        assert all((batch.soft_targets == batch.labels).all() for batch in batches)

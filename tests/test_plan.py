@@ -10,8 +10,8 @@ from support import CA_XTREE
 
 from faceage_jax import api
 from faceage_jax.distributed import hlo, mesh
-from faceage_jax.experiments import step_cost
-from faceage_jax.experiments.machine import Machine
+from faceage_jax.experiments.setup import step_cost
+from faceage_jax.experiments.setup.machine import Machine
 
 FROZEN = "siglip:res=32,epochs=2"
 

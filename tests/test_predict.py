@@ -15,9 +15,10 @@ import scipy.stats
 from PIL import Image
 from support import ABC_SWIN, CA_XTREE, metrics_of, predictions_of, save_face, snapshot, write_photo_table
 
-from faceage_jax import AgeEstimator, UserError, cli, hub
+from faceage_jax import AgeEstimator, UserError, cli
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.decode import read_photo
+from faceage_jax.io import hub
 from faceage_jax.stored import model_folder
 
 
@@ -96,7 +97,7 @@ def test_any_number_of_faces_compiles_three_shapes(cropped):
     for count in range(1, 20):
         ages = [result.faces[0].age for result in estimator.predict_many([photo] * count)]
         assert ages == pytest.approx([alone.age] * count, abs=1e-3)
-    assert estimator._backend._examine._cache_size() == 3
+    assert estimator._backend._predict_batch._cache_size() == 3
 
 
 def test_bad_input_from_python(cropped):

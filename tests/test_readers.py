@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import save_face
 
 from faceage_jax.commands import flags
-from faceage_jax.data_prep import adience, agedb, cacd, csv_file, fairface, fgnet, folders, morph2, utkface
+from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, own_table, utkface
 from faceage_jax.data_prep.prepare import OWN_READERS, PUBLIC_READERS, prepare
 from faceage_jax.errors import UserError
 
@@ -189,7 +189,7 @@ def test_no_path_is_used_as_a_pattern(tmp_path_factory, odd):
         folder, name = root / f"x{middle}x", f"{age}_0_0_20170116{middle}.jpg"
         in_folders(folder, f"{age}/{name}", unlabelled=True)
         (folder / f"t{middle}.csv").write_text(f"path,age\n{age}/{name.upper()},{age}\n")
-    for source in (folders.read(folder), utkface.read(folder), csv_file.read(folder / f"t{odd}.csv")):
+    for source in (folders.read(folder), utkface.read(folder), own_table.read(folder / f"t{odd}.csv")):
         assert [(photo.file, photo.row.age) for photo in source.photos] == [(folder / "30" / name, 30)]
 
 

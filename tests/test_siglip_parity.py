@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from faceage_jax import hub
 from faceage_jax.data import demo
 from faceage_jax.faces.align import model_input
+from faceage_jax.io import hub
 from faceage_jax.models import pretrained
 from faceage_jax.models.backbones.siglip import SIZES, SiglipSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec

@@ -3,10 +3,10 @@
 import jax
 from flax import nnx
 
-from faceage_jax import xla
 from faceage_jax.models.backbones.swin import Block
 from faceage_jax.models.layers.basic import run_block
 from faceage_jax.models.layers.windows import Windows
+from faceage_jax.runtime import xla
 
 MAPS = jax.ShapeDtypeStruct((8, 28, 28, 64), "float32")
 

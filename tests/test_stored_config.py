@@ -11,8 +11,8 @@ from faceage_jax import UserError
 from faceage_jax.configs import common
 from faceage_jax.data.dataset import data_root
 from faceage_jax.distributed import hosts
-from faceage_jax.experiments import settle
-from faceage_jax.experiments import workdir as workdirs
+from faceage_jax.experiments.setup import resolve
+from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.models import registry
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 
@@ -107,9 +107,9 @@ def test_only_host_0_looks_at_the_workdir(half_done, monkeypatch):
     later_release(monkeypatch)
     answers = iter([workdirs.read_record(workdirs.resolved(half_done)), {}, workdirs.default_runs("siglip", "demo")])
     monkeypatch.setattr(
-        settle, "hosts", type("Hosts", (), {"together": hosts.together, "on_lead": lambda _: next(answers)})
+        resolve, "hosts", type("Hosts", (), {"together": hosts.together, "on_lead": lambda _: next(answers)})
     )
     monkeypatch.setattr(workdirs, "read_record", lambda _: 1 / 0)
     for named in (half_done, None):
-        with settle.planned(CONFIG, OVERRIDES, named, data_root()) as (plan, folder):
+        with resolve.planned(CONFIG, OVERRIDES, named, data_root()) as (plan, folder):
             assert (plan.config.batch, str(folder)) == (64, str(half_done))

@@ -21,9 +21,9 @@ from faceage_jax import UserError, distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
-from faceage_jax.experiments.load_config import load_config
-from faceage_jax.experiments.planning import make_plan
-from faceage_jax.inference.examiner import Examiner
+from faceage_jax.experiments.setup.build_plan import make_plan
+from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.inference.row_predictor import RowPredictor
 from faceage_jax.models import registry
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import AgeModel, Architecture
@@ -38,21 +38,21 @@ def test_the_loss_is_the_heads_own_expected_under_the_teacher(head):
     scale, specs = AgeScale(20, 23), (registry.specs("backbone")["siglip"]("nano"), registry.specs("head")[head]())
     model = AgeModel(Architecture(*specs, 32, scale, train_blocks=0), Compute(), nnx.Rngs(0))
     features, labels = normal(0, 2, model.backbone.width), np.float32([[21, 21], [22, 22]])
-    lessons = np.float32([[0.1, 0, 0.2, 0.1], [0.5, 0.5, 0, 0]])  # A labelled photo, and one without a label.
+    soft_targets = np.float32([[0.1, 0, 0.2, 0.1], [0.5, 0.5, 0, 0]])  # A labelled photo, and one without a label.
     outputs = model(features)[0]
     at = {age: np.array(model.head.loss(outputs, np.float32([age, age]))) for age in range(20, 24)}
     first, second = 0.6 * at[21][0] + 0.1 * at[20][0] + 0.2 * at[22][0] + 0.1 * at[23][0], (at[20][1] + at[21][1]) / 2
-    loss = objective.losses(model, Batch(features, labels, lessons), None)[0]["loss"]
+    loss = objective.losses(model, Batch(features, labels, soft_targets), None)[0]["loss"]
     assert loss == pytest.approx((first + second) / 2, rel=1e-4)
 
 
 def test_a_teachers_ages_go_to_the_students_bins():
-    taught = gaussians([3, 50], [4, 30])
-    narrow = distribution.rescaled(taught, AgeScale(), AgeScale(16, 77))
-    expected = np.column_stack([taught[:, :17].sum(1), taught[:, 17:77], taught[:, 77:].sum(1)])
+    distilled = gaussians([3, 50], [4, 30])
+    narrow = distribution.rescaled(distilled, AgeScale(), AgeScale(16, 77))
+    expected = np.column_stack([distilled[:, :17].sum(1), distilled[:, 17:77], distilled[:, 77:].sum(1)])
     np.testing.assert_allclose(narrow, expected)
-    groups = distribution.rescaled(taught, AgeScale(), AgeScale.of_groups(("0-2", "8-12", "60-100")))
-    np.testing.assert_allclose(groups, np.add.reduceat(taught, [0, 6, 37], 1))
+    groups = distribution.rescaled(distilled, AgeScale(), AgeScale.of_groups(("0-2", "8-12", "60-100")))
+    np.testing.assert_allclose(groups, np.add.reduceat(distilled, [0, 6, 37], 1))
     wide = distribution.rescaled(narrow, AgeScale(16, 77), AgeScale())
     np.testing.assert_allclose(wide, np.pad(narrow, ((0, 0), (16, 45))))
 
@@ -97,12 +97,12 @@ def test_the_teacher_sees_clean_faces_once(school, tmp_path, monkeypatch):
     plan = make_plan(config, data_root())
     job = plan.job(split := plan.split(0))
     for (dataset, own), start, share in zip(plan.sets.each(split), (0, 60), (0.5, 1), strict=True):
-        clean = Examiner(model_folder.load(school), dataset)(own["train"]).estimate.probabilities
-        np.testing.assert_allclose(job.lessons[start + own["train"]], share * clean, atol=1e-6)
-    assert not job.lessons[split["test"]].any() and np.isfinite(job.targets).all()
+        clean = RowPredictor(model_folder.load(school), dataset)(own["train"]).estimate.probabilities
+        np.testing.assert_allclose(job.soft_targets[start + own["train"]], share * clean, atol=1e-6)
+    assert not job.soft_targets[split["test"]].any() and np.isfinite(job.targets).all()
 
-    monkeypatch.setattr(Examiner, "__call__", None)
-    np.testing.assert_array_equal(make_plan(config, data_root()).job(split).lessons, job.lessons)
+    monkeypatch.setattr(RowPredictor, "__call__", None)
+    np.testing.assert_array_equal(make_plan(config, data_root()).job(split).soft_targets, job.soft_targets)
 
 
 def test_a_label_beyond_the_teachers_range_trains_alone(school, tmp_path):
@@ -113,7 +113,7 @@ def test_a_label_beyond_the_teachers_range_trains_alone(school, tmp_path):
     plan = make_plan(load_config(f"{SMALL},dataset=pupils,teacher={tmp_path}"), data_root())
     job = plan.job(plan.split(0))
     np.testing.assert_allclose(
-        job.lessons[job.train].sum(1), np.where(job.targets[job.train, 0] < 30, 0, 0.5), atol=1e-5
+        job.soft_targets[job.train].sum(1), np.where(job.targets[job.train, 0] < 30, 0, 0.5), atol=1e-5
     )
 
 

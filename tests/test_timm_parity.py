@@ -8,11 +8,11 @@ import pytest
 from flax import nnx
 from support import normal
 
-from faceage_jax import hub
 from faceage_jax.data import demo
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.starting_point import StartingPoint
+from faceage_jax.experiments.setup.starting_point import StartingPoint
 from faceage_jax.faces.align import model_input
+from faceage_jax.io import hub
 from faceage_jax.models import pretrained
 from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
 from faceage_jax.models.backbones.resnext import ResNeXtSpec

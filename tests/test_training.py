@@ -8,10 +8,10 @@ from etils import epath
 from support import ABC_SWIN, CA_XTREE, demo_with_labels, metrics_of, parts_of, predictions_of, snapshot
 
 import faceage_jax
-from faceage_jax import files
 from faceage_jax.data import dataset, pipeline
 from faceage_jax.distributed import mesh
-from faceage_jax.inference.examiner import Examiner
+from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.io import files
 from faceage_jax.stored import model_folder
 from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.events import Events
@@ -221,7 +221,7 @@ def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
     run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
     assert "test" not in run.metrics and "faceage calibrate" in run.metrics["notes"][0]
     student, demo = model_folder.load(run.workdir), dataset.open_dataset("demo", dataset.data_root())
-    ages = Examiner(student, demo)(np.arange(128)).estimate.age
+    ages = RowPredictor(student, demo)(np.arange(128)).estimate.age
     assert np.abs(ages - demo.labels[:128, 0]).mean() < 10  # A constant guess gets 20.
 
 

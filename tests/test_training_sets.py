@@ -146,7 +146,7 @@ def test_why_a_further_photo_is_left_out():
 
 def test_a_labelled_copy_is_kept_before_an_unlabelled_one():
     sets = data_set("main", MAIN), data_set("bare", [photo("d", age=None)]), data_set("aged", [photo("d", saved=1)])
-    assert joined(*sets, taught=True).extended(SPLIT).parts[3:].tolist() == ["copy", "train"]
+    assert joined(*sets, distilled=True).extended(SPLIT).parts[3:].tolist() == ["copy", "train"]
 
 
 def test_a_label_must_lie_in_one_of_the_models_groups():
@@ -219,7 +219,7 @@ def test_a_split_that_lets_people_repeat_stays_so():
 
 
 def test_a_label_wins_over_an_unlabelled_main_set():
-    sets = joined(data_set("bare", [photo("a", age=None)]), data_set("aged", [photo("a", saved=1)]), taught=True)
+    sets = joined(data_set("bare", [photo("a", age=None)]), data_set("aged", [photo("a", saved=1)]), distilled=True)
     assert sets.extended(Split(np.array(["train"], object))).parts.tolist() == ["copy", "train"]
 
 

@@ -13,11 +13,11 @@ from faceage_jax import AgeEstimator, UserError
 from faceage_jax.commands import annotate
 from faceage_jax.commands.formats import Outcome
 from faceage_jax.commands.pictures import PictureFolder
-from faceage_jax.faces import following, video
+from faceage_jax.faces import tracking, video
 from faceage_jax.faces.box import Box
+from faceage_jax.faces.crops import FaceCrop
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.quality import Quality
-from faceage_jax.faces.sightings import Sighting
 
 FPS = 10
 
@@ -111,9 +111,9 @@ def test_a_phones_rotation_and_mirror_tags_are_followed(tmp_path, degrees, mirro
 class GreyFaces:
     """Finds one face in each frame. Frames of different greys show different people."""
 
-    def every_face(self, photo, at_a_glance):
+    def every_face(self, photo, quick):
         crop = np.random.default_rng(round(photo.pixels.mean() / 50)).integers(0, 256, (14, 14, 3), np.uint8)
-        return [Sighting(Box(0, 0, 99, 99), crop, Quality(1, 200), None)]
+        return [FaceCrop(Box(0, 0, 99, 99), crop, Quality(1, 200), None)]
 
 
 def greys(*levels):
@@ -121,8 +121,8 @@ def greys(*levels):
 
 
 def spans(source):
-    trails = following.trails(video.frames_of(source), GreyFaces())
-    return [(round(trail.path[0][0], 2), round(trail.path[-1][0], 2)) for trail in trails]
+    tracklets = tracking.tracklets(video.frames_of(source), GreyFaces())
+    return [(round(tracklet.path[0][0], 2), round(tracklet.path[-1][0], 2)) for tracklet in tracklets]
 
 
 def test_held_frames_give_the_tracks_of_a_constant_rate_and_keep_their_length_when_drawn(tmp_path):
@@ -264,18 +264,18 @@ def test_people_who_cross_keep_their_own_tracks(estimator, people):
 
 def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
     class OneFace:
-        def every_face(self, photo, at_a_glance):
+        def every_face(self, photo, quick):
             crop = np.indices((112, 112, 3)).sum(0).astype(np.uint8)
             return [
-                Sighting(
+                FaceCrop(
                     Box(0, 0, 99, 99), crop, Quality(random.random(), 200), None, random.choice([None, "too dark"])
                 )
             ]
 
     random = np.random.default_rng(0)
     tracemalloc.start()
-    (trail,) = following.trails((video.Frame(at / 5, lambda: None) for at in range(500)), OneFace())
+    (tracklet,) = tracking.tracklets((video.Frame(at / 5, lambda: None) for at in range(500)), OneFace())
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-    assert peak < 50 * trail.last.crop.nbytes
-    assert [sighting.unfit for _, sighting in trail.kept] == [None] * following.KEPT
-    assert np.ptp([second for second, _ in trail.kept]) > 50
+    assert peak < 50 * tracklet.last.crop.nbytes
+    assert [sighting.skip_reason for _, sighting in tracklet.kept] == [None] * tracking.KEPT
+    assert np.ptp([second for second, _ in tracklet.kept]) > 50

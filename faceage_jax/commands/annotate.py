@@ -12,7 +12,7 @@ import numpy as np
 
 from faceage_jax.commands.formats import Outcome
 from faceage_jax.commands.pictures import PictureFolder, caption
-from faceage_jax.faces import decode, following, video
+from faceage_jax.faces import decode, tracking, video
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.inference.answers import Face, Track
 
@@ -62,7 +62,7 @@ def _write_video(file: IO[bytes], path: str, tracks: Sequence[Track]) -> None:
 def _with_tracks(frame: video.Frame, tracks: Sequence[Track]) -> Rgb:
     canvas = np.array(frame.pixels())
     for track in tracks:
-        if track.first_second <= frame.second < track.last_second + following.GLANCE - 1e-3:
+        if track.first_second <= frame.second < track.last_second + tracking.SEARCH_INTERVAL - 1e-3:
             box = np.array([np.interp(frame.second, track.boxes[:, 0], edge) for edge in track.boxes.T[1:]])
             _label(canvas, box, caption(track), _YELLOW)
     return canvas

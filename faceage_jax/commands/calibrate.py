@@ -2,8 +2,9 @@
 
 import argparse
 
-from faceage_jax import api, xla
+from faceage_jax import api
 from faceage_jax.commands.trainer_process import show
+from faceage_jax.runtime import xla
 
 
 def run(args: argparse.Namespace) -> int:

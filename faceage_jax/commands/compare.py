@@ -3,7 +3,7 @@
 import argparse
 
 from faceage_jax.commands.comparison_formats import FORMATS
-from faceage_jax.experiments.compare import compare
+from faceage_jax.experiments.comparing.compare import compare
 
 
 def run(args: argparse.Namespace) -> int:

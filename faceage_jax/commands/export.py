@@ -2,8 +2,9 @@
 
 import argparse
 
-from faceage_jax import buckets, xla
 from faceage_jax.inference.export import export, output_names
+from faceage_jax.io import buckets
+from faceage_jax.runtime import xla
 from faceage_jax.stored import model_folder
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faceage_jax import spreadsheet, wording
+from faceage_jax import wording
 from faceage_jax.inference.answers import Face, Skipped, Track
+from faceage_jax.io import spreadsheet
 from faceage_jax.stored.model_info import ModelInfo
 
 _BOX, _TIMES = ("x", "y", "width", "height"), ("first_second", "last_second")

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import tqdm
 
-from faceage_jax import wording, xla
+from faceage_jax import wording
 from faceage_jax.commands import annotate, formats, pictures
 from faceage_jax.commands.formats import Outcome
 from faceage_jax.errors import UserError
 from faceage_jax.faces import listing
 from faceage_jax.faces.decode import UnreadablePhoto
-from faceage_jax.inference import reading
+from faceage_jax.inference import age_fields
 from faceage_jax.inference.answers import UNLIKE, Face
 from faceage_jax.inference.estimator import AgeEstimator
-from faceage_jax.scoring import familiarity
+from faceage_jax.runtime import xla
+from faceage_jax.scoring import out_of_distribution
 from faceage_jax.stored.model_info import ModelInfo
 
 SOME_UNREADABLE = 3
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 def _predict(args: argparse.Namespace) -> int:
     estimator = AgeEstimator.load(args.model, detector=args.detector)
     scale = estimator.model.scale
-    reading.thresholds(args.at_least, scale)
+    age_fields.thresholds(args.at_least, scale)
     _warn_of_limits(estimator.model)
     # Listed before anything is drawn, so that copies written into an input folder are not read back.
     paths = [photo for path in args.paths for photo in listing.photos_at(path)]
@@ -58,7 +59,7 @@ def _predict(args: argparse.Namespace) -> int:
             if explained and isinstance(face, Face):
                 with explained.new(f"{Path(outcome.path).stem}.face{number}", ".png") as file:
                     file.write(pictures.explanation_png(face, estimator.explain(face), scale))
-    if note := familiarity.note(doubts[UNLIKE], doubts.total()):
+    if note := out_of_distribution.note(doubts[UNLIKE], doubts.total()):
         log.warning("%s", note)
     if failed:
         log.error("%d of %s could not be read.", failed, wording.count_of(len(paths), "file"))

@@ -4,9 +4,10 @@ import argparse
 import logging
 from typing import Any
 
-from faceage_jax import api, xla
+from faceage_jax import api
 from faceage_jax.commands import comparison_formats
 from faceage_jax.distributed import hosts, interrupts
+from faceage_jax.runtime import xla
 from faceage_jax.scoring.headline import headline
 
 

@@ -23,12 +23,13 @@ import msgspec
 import numpy as np
 from etils import epath
 
-from faceage_jax import buckets, files, parallel
 from faceage_jax.ages import AgeScale, Ranges, group_ranges
 from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE
 from faceage_jax.data.subjects import subject_key
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
+from faceage_jax.io import buckets, files
+from faceage_jax.runtime import parallel
 
 FORMAT_VERSION = 2
 _MANIFEST, _INDEX = "dataset.json", "index.json"

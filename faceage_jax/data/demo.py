@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from etils import epath
 
-from faceage_jax import files
 from faceage_jax.data import dataset, shards
 from faceage_jax.faces.align import SIDE, TEMPLATE
 from faceage_jax.faces.decode import Rgb
+from faceage_jax.io import files
 
 NAME = "demo"
 _PEOPLE, _PHOTOS_EACH = 300, 4

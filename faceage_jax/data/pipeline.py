@@ -25,14 +25,14 @@ from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 Images = UInt8[np.ndarray, "batch res res 3"]
-Lessons = Float[np.ndarray, "rows bins"]  # A teacher's distribution, times its share of each row's loss.
+SoftTargets = Float[np.ndarray, "rows bins"]  # A teacher's distribution, times its share of each row's loss.
 Loaded = TypeVar("Loaded")
 
 
 class Batch(NamedTuple):
     images: Images
     labels: Ranges
-    lessons: Lessons | None = None
+    soft_targets: SoftTargets | None = None
 
 
 class _Faces:
@@ -73,7 +73,7 @@ class Pipeline:
 
     @contextlib.contextmanager
     def training(
-        self, rows: Indices, labels: Ranges, steps: range, seed: int, lessons: Lessons | None = None
+        self, rows: Indices, labels: Ranges, steps: range, seed: int, soft_targets: SoftTargets | None = None
     ) -> Iterator[Iterator[Batch]]:
         """A batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
         stream = grain.MapDataset.source(rows.tolist()).shuffle(seed).repeat()
@@ -93,7 +93,10 @@ class Pipeline:
 
         spawns = self.processes and steps
         with input_processes.loaded(load, steps, self.processes) if spawns else self._prefetched(load, steps) as loaded:
-            yield (Batch(images, labels[own], None if lessons is None else lessons[own]) for images, own in loaded)
+            yield (
+                Batch(images, labels[own], None if soft_targets is None else soft_targets[own])
+                for images, own in loaded
+            )
 
     def evaluation(
         self, rows: Indices, views: Indices | None = None

@@ -63,7 +63,7 @@ class Protocol:
         same: PhotoGraph,
         public: bool,
         validation_share: float | None = None,
-        taught: bool = False,
+        distilled: bool = False,
     ) -> None:
         """With `taught`, a teacher supplies the targets, so photos need no label."""
         if validation_share is not None and validation_share > 0.5:
@@ -74,7 +74,7 @@ class Protocol:
         self._ages = np.array([row.label[0] for row in rows])
         self._faceless = np.array([not row.face_found for row in rows])
         self.given_val = np.array([name == "official" and row.part == "val" for row in rows])
-        self._dropped = unusable(rows, None if name == "official" else same, public, taught)
+        self._dropped = unusable(rows, None if name == "official" else same, public, distilled)
         self.given_folds = sorted({row.fold for row in rows if row.fold is not None}) if name == "official" else []
         self._tests = self._test_sets(np.flatnonzero(self._dropped == ""))
 
@@ -192,11 +192,11 @@ class Protocol:
 
 
 def unusable(
-    rows: Sequence[Row], same: PhotoGraph | None, public: bool, taught: bool = False
+    rows: Sequence[Row], same: PhotoGraph | None, public: bool, distilled: bool = False
 ) -> Shaped[np.ndarray, " rows"]:
     """For each row, why no part can use it, or "". With `same`, surplus copies of a picture are unusable too."""
     reasons = [
-        NO_LABEL if row.age is None and not taught else "" if row.face_found or public else NO_FACE for row in rows
+        NO_LABEL if row.age is None and not distilled else "" if row.face_found or public else NO_FACE for row in rows
     ]
     dropped = np.array(reasons, object)
     if same is not None:

@@ -103,6 +103,6 @@ def _open(folder: epath.Path) -> Any:
 
 
 def _damaged(folder: epath.Path, error: Exception) -> UserError:
-    if errors.may_pass(error):
+    if errors.is_transient(error):
         return Unavailable(f"{folder} could not be read ({errors.first_line(error)}). Run the same command again.")
     return Damaged(folder, error)

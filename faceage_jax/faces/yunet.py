@@ -11,11 +11,11 @@ import cv2
 import numpy as np
 from jaxtyping import Float
 
-from faceage_jax import hub
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import TEMPLATE, Landmarks, similarity
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb, quiet_opencv
+from faceage_jax.io import hub
 
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
 PUBLISHED = hub.Published(

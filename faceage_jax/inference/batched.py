@@ -9,36 +9,36 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from faceage_jax import parallel
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import mesh
-from faceage_jax.distribution import Estimate, Examined
+from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.faces.align import Alignment
 from faceage_jax.models import precision
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, blank_model, model_with
+from faceage_jax.runtime import parallel
 
 
-def examine_rows(
+def predict_rows(
     architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices, compute: Compute | None = None
-) -> Examined:
+) -> ModelOutput:
     """As `predict` would estimate them, whatever the pipeline's batch. `arrays` are on every device."""
     if not len(rows):
         bins, width = len(architecture.scale), blank_model(architecture).backbone.width
         age, probabilities, embedding = (np.zeros(shape, np.float32) for shape in (0, (0, bins), (0, width)))
-        return Examined(Estimate(age, probabilities), embedding)
+        return ModelOutput(Estimate(age, probabilities), embedding)
     compute = compute or precision.served()
     pipeline = dataclasses.replace(pipeline, batch=scoring_batch(head_alone=architecture.train_blocks == 0))
     return over_rows(
-        functools.partial(compiled_examine(architecture, compute, mesh.all_devices()), arrays), pipeline, rows
+        functools.partial(compiled_predict(architecture, compute, mesh.all_devices()), arrays), pipeline, rows
     )
 
 
 def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
-    return examine_rows(architecture, arrays, pipeline, rows).estimate
+    return predict_rows(architecture, arrays, pipeline, rows).estimate
 
 
 def host_pipeline(dataset: Dataset, alignment: Alignment, res: int, batch: int, workers: int = 0) -> Pipeline:
@@ -63,8 +63,8 @@ def over_rows(function: Callable[..., Any], pipeline: Pipeline, rows: Indices) -
 
 
 @functools.cache
-def compiled_examine(architecture: Architecture, compute: Compute, devices: Mesh) -> Any:
-    def examine(arrays: Arrays, images: Images) -> Examined:
-        return model_with(architecture, compute, arrays).examine(images)
+def compiled_predict(architecture: Architecture, compute: Compute, devices: Mesh) -> Any:
+    def predict(arrays: Arrays, images: Images) -> ModelOutput:
+        return model_with(architecture, compute, arrays).predict(images)
 
-    return mesh.jit(examine, devices, (False, True))
+    return mesh.jit(predict, devices, (False, True))

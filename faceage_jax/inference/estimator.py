@@ -8,18 +8,19 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from jaxtyping import UInt8
 
-from faceage_jax import parallel, wording
-from faceage_jax.distribution import Examined
+from faceage_jax import wording
+from faceage_jax.distribution import ModelOutput
 from faceage_jax.errors import UserError
-from faceage_jax.faces import decode, following, listing
+from faceage_jax.faces import decode, listing, tracking
 from faceage_jax.faces.box import Box
+from faceage_jax.faces.crops import FaceCrop, FaceCropper
 from faceage_jax.faces.decode import Photo, Rgb, UnreadablePhoto
-from faceage_jax.faces.sightings import Sighter, Sighting
 from faceage_jax.faces.video import Video, frames_of
-from faceage_jax.inference import forks, reading
+from faceage_jax.inference import age_fields, forks
+from faceage_jax.inference.age_fields import AtLeast, Thresholds
 from faceage_jax.inference.answers import Answers, Explanation, Face, Result, Skipped, Track
-from faceage_jax.inference.reading import AtLeast, Thresholds
-from faceage_jax.library_call import library_call
+from faceage_jax.runtime import parallel
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.stored import model_info
 from faceage_jax.stored.model_info import ModelInfo
 
@@ -29,7 +30,7 @@ _BATCH = 16  # `predict_many` collects this many faces before it runs the model.
 class Backend(Protocol):
     """Runs a model's network. Detection, calibration and all checks are the estimator's work."""
 
-    def examine(self, faces: UInt8[np.ndarray, "faces res res 3"]) -> Examined:
+    def predict(self, faces: UInt8[np.ndarray, "faces res res 3"]) -> ModelOutput:
         """Returns ages, probabilities and embeddings as NumPy arrays, for one or more aligned faces."""
 
     def explain(self, face: Rgb) -> Explanation: ...
@@ -39,7 +40,7 @@ class _Found(NamedTuple):
     """The faces of one photo. The photo itself is dropped, so that little memory waits for the model."""
 
     path: str | None
-    faces: Sequence[Sighting] = ()
+    faces: Sequence[FaceCrop] = ()
     skipped: Sequence[Skipped] = ()
     error: str | None = None
 
@@ -53,7 +54,7 @@ class AgeEstimator:
     ) -> None:
         forks.refuse_after_fork()
         # The detector comes first, so that its failure does not follow a large download of weights.
-        self._sighter = Sighter(model.alignment, model.res, detector)
+        self._cropper = FaceCropper(model.alignment, model.res, detector)
         if backend is None:
             from faceage_jax.inference.jax_backend import JaxBackend
 
@@ -114,15 +115,15 @@ class AgeEstimator:
         `video` is a path, bytes or an open file, or frames together with their `fps`.
         """
         ages, tracks = self._ready(at_least), Answers[Track]()
-        for trail in following.trails(frames_of(video, fps), self._sighter):
-            first, last = trail.path[0][0], trail.path[-1][0]
-            if trail.unfit:
-                tracks.skipped.append(Skipped(trail.last.box.xywh, trail.unfit, first, last))
+        for tracklet in tracking.tracklets(frames_of(video, fps), self._cropper):
+            first, last = tracklet.path[0][0], tracklet.path[-1][0]
+            if tracklet.skip_reason:
+                tracks.skipped.append(Skipped(tracklet.last.box.xywh, tracklet.skip_reason, first, last))
                 continue
-            views = [view for _, view in trail.kept if not view.unfit]
-            fields = reading.age_fields(self.model, views, self._examine(views), ages)
+            views = [view for _, view in tracklet.kept if not view.skip_reason]
+            fields = age_fields.age_fields(self.model, views, self._predict_batch(views), ages)
             tracks.append(
-                Track(**fields, first_second=first, last_second=last, frames=len(views), boxes=np.array(trail.path))
+                Track(**fields, first_second=first, last_second=last, frames=len(views), boxes=np.array(tracklet.path))
             )
         tracks.sort(key=lambda track: (track.first_second, track.box))
         return tracks
@@ -134,7 +135,7 @@ class AgeEstimator:
 
     def _ready(self, at_least: AtLeast) -> Thresholds:
         forks.refuse_after_fork()
-        return reading.thresholds(at_least, self.model.scale)
+        return age_fields.thresholds(at_least, self.model.scale)
 
     def _find(self, photo: Photo | UnreadablePhoto, cropped: bool, boxes: list[Box] | None = None) -> _Found:
         path = os.fsdecode(photo) if isinstance(photo, str | os.PathLike) else None
@@ -142,21 +143,21 @@ class AgeEstimator:
             if isinstance(photo, UnreadablePhoto):
                 raise photo
             photo = decode.detached(photo, copy=False)  # An open file can be read only once.
-            faces = self._sighter.in_photo(photo, cropped) if boxes is None else self._sighter.in_boxes(photo, boxes)
+            faces = self._cropper.in_photo(photo, cropped) if boxes is None else self._cropper.in_boxes(photo, boxes)
         except UnreadablePhoto as error:
             return _Found(path, error=str(error))
         if cropped or boxes:
             return _Found(path, faces)
-        skipped = [Skipped(face.box.xywh, face.unfit) for face in faces if face.unfit]
-        return _Found(path, [face for face in faces if not face.unfit], skipped)
+        skipped = [Skipped(face.box.xywh, face.skip_reason) for face in faces if face.skip_reason]
+        return _Found(path, [face for face in faces if not face.skip_reason], skipped)
 
     def _answer(self, photos: list[_Found], ages: Thresholds, embedding: bool) -> Iterator[Result]:
         batch = [face for photo in photos for face in photo.faces]
-        outputs = map(self._examine(batch).at, ([row] for row in range(len(batch)))) if batch else ()
+        outputs = map(self._predict_batch(batch).at, ([row] for row in range(len(batch)))) if batch else ()
         for photo in photos:
             faces = [
                 Face(
-                    **reading.age_fields(self.model, [face], output, ages),
+                    **age_fields.age_fields(self.model, [face], output, ages),
                     box=face.box.xywh,
                     aligned=face.crop,
                     face_found=face.found,
@@ -168,8 +169,8 @@ class AgeEstimator:
             ]
             yield Result(photo.path, Answers(faces, photo.skipped), photo.error)
 
-    def _examine(self, faces: list[Sighting]) -> Examined:
-        return self._backend.examine(np.stack([face.crop for face in faces]))
+    def _predict_batch(self, faces: list[FaceCrop]) -> ModelOutput:
+        return self._backend.predict(np.stack([face.crop for face in faces]))
 
 
 def _checked(boxes: Iterable[Sequence[float]]) -> list[Box]:

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from etils import epath
 
-from faceage_jax import files
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import resize
+from faceage_jax.io import files
 from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Images

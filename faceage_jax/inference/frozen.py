@@ -11,15 +11,17 @@ import jax
 import numpy as np
 import tqdm
 
-from faceage_jax import files, parallel, wording
+from faceage_jax import wording
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import hosts, interrupts, mesh
 from faceage_jax.errors import Preempted
+from faceage_jax.io import files
 from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture, Images
 from faceage_jax.models.weights import Arrays, frozen_names, model_with
+from faceage_jax.runtime import parallel
 from faceage_jax.stored.feature_cache import FeatureCache
 
 REVISION = 2  # Change it with anything that changes what one of our backbones computes from given weights.

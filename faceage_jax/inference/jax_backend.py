@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from faceage_jax import xla
-from faceage_jax.distribution import Examined
+from faceage_jax.distribution import ModelOutput
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.inference import forks
 from faceage_jax.inference.answers import Explanation, TreePath
@@ -14,6 +13,7 @@ from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import Arrays, model_with
+from faceage_jax.runtime import xla
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.model_info import ModelInfo
 
@@ -28,24 +28,24 @@ class JaxBackend:
         self.model = model = info if isinstance(info, model_folder.SavedModel) else model_folder.load(info)
         self._arrays = jax.device_put(model.arrays)
 
-        def examine(arrays: Arrays, images: Images) -> Examined:
-            return model_with(model.architecture, model.compute, arrays).examine(images)
+        def predict(arrays: Arrays, images: Images) -> ModelOutput:
+            return model_with(model.architecture, model.compute, arrays).predict(images)
 
         def look_inside(arrays: Arrays, images: Images) -> tuple[Any, Any]:
             network = model_with(model.architecture, Compute(), arrays)
             outputs, features = network(images)
             return features.head_maps, network.head.tree_leaves(outputs)
 
-        self._examine, self._look_inside = target.jit(examine), target.jit(look_inside)
+        self._predict_batch, self._look_inside = target.jit(predict), target.jit(look_inside)
 
-    def examine(self, faces: np.ndarray) -> Examined:
+    def predict(self, faces: np.ndarray) -> ModelOutput:
         parts = []
         while len(faces):
             size = max(size for size in BATCH_SIZES if len(faces) >= 0.75 * size)  # Padding costs as much as a face.
             batch, faces = faces[:size], faces[size:]
             padded = np.resize(batch, (size, *batch.shape[1:]))
-            parts.append(jax.device_get(self._examine(self._arrays, padded)).at(slice(len(batch))))
-        return Examined.joined(parts)
+            parts.append(jax.device_get(self._predict_batch(self._arrays, padded)).at(slice(len(batch))))
+        return ModelOutput.joined(parts)
 
     def explain(self, face: Rgb) -> Explanation:
         energy, forest = jax.device_get(self._look_inside(self._arrays, face[None]))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from faceage_jax import files
+from faceage_jax.io import files
 
 _INSTALLED = re.compile("(site|dist)-packages")
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Key
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate
-from faceage_jax.hub import Published
+from faceage_jax.io.hub import Published
 
 # One random key for each image while training; None in evaluation. A key for each image, and not for
 # the batch, keeps dropout the same however the batch is cut over devices and micro-batches.

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, UInt8
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
-from faceage_jax.distribution import Estimate, Examined
+from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
 from faceage_jax.models.code_digest import code_digest
@@ -117,9 +117,9 @@ class AgeModel(nnx.Module):
 
     def estimate(self, images: Images | Frozen) -> Estimate:
         """Returns ages in years, or for age groups the index of the most probable group."""
-        return self.examine(images).estimate
+        return self.predict(images).estimate
 
-    def examine(self, images: Images | Frozen) -> Examined:
+    def predict(self, images: Images | Frozen) -> ModelOutput:
         scale = self.architecture.scale
         if self.architecture.flip_average:
             # Each image sits next to its mirror, so the pair stays on one device.
@@ -135,7 +135,7 @@ class AgeModel(nnx.Module):
         elif self.architecture.median:
             age = distribution.median(probabilities, scale)
         shifted = distribution.shifted(Estimate(age, probabilities), self.architecture.shift, scale)
-        return Examined(shifted, embedding.astype(jnp.float32))
+        return ModelOutput(shifted, embedding.astype(jnp.float32))
 
 
 def normalise(images: Images, spec: BackboneSpec) -> FeatureMap:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from faceage_jax import parallel
 from faceage_jax.errors import UserError
 from faceage_jax.models.interface import BackboneSpec
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Arrays, expected_shapes, part_of
+from faceage_jax.runtime import parallel
 
 
 def converted(spec: BackboneSpec, fresh: Arrays, path: Path, published: bool) -> Arrays:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
-from faceage_jax import xla
+from faceage_jax.runtime import xla
 
 BATCH_AXIS = "data"
 

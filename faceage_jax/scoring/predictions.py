@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 
-from faceage_jax import distribution, files, spreadsheet
+from faceage_jax import distribution
 from faceage_jax.ages import AgeScale, Ranges, range_name, years_outside
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.leakage.graph import codes
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distribution import Estimate
+from faceage_jax.io import files, spreadsheet
 from faceage_jax.scoring.calibration import Calibration
 
 CHECK_AGES = (13, 18, 21, 25)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from faceage_jax import files, wording
+from faceage_jax import wording
 from faceage_jax.data import protocols
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Split
+from faceage_jax.io import files
 from faceage_jax.scoring import migrations
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import age_check_errors, score

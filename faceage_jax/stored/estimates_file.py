@@ -8,9 +8,9 @@ import safetensors.numpy
 from etils import epath
 from jaxtyping import Float
 
-from faceage_jax import files
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distribution import Probabilities, Years
+from faceage_jax.io import files
 
 NAME = "estimates.safetensors"
 

@@ -9,18 +9,18 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from faceage_jax import files, hub
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.errors import UserError
-from faceage_jax.library_call import library_call
+from faceage_jax.io import files, hub
 from faceage_jax.models import precision, pretrained
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.stored import model_info, model_migrations
 from faceage_jax.stored.card import model_card
-from faceage_jax.stored.model_info import CARD, FAMILIAR, FORMAT_VERSION, RECORD, SEEN, WEIGHTS, ModelInfo
+from faceage_jax.stored.model_info import CARD, FORMAT_VERSION, OOD_ARRAYS, RECORD, SEEN, WEIGHTS, ModelInfo
 
 
 class Base(NamedTuple):
@@ -54,9 +54,9 @@ class SavedModel(ModelInfo):
 def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, Any], card: str | None = None) -> None:
     """Writes the model folder. Unless a `card` is given, the model card is made from `metrics`."""
     fetched = model.base.names & frozen_names(model.architecture) if model.base else frozenset()
-    familiar, clouds = model.familiarity.to_stored()
-    if clouds:
-        familiar["sha256"] = _write_arrays(folder / FAMILIAR, clouds)
+    familiar, gaussians = model.ood.to_stored()
+    if gaussians:
+        familiar["sha256"] = _write_arrays(folder / OOD_ARRAYS, gaussians)
     own_arrays = {name: model.arrays[name] for name in model.arrays.keys() - fetched}
     record = {
         "format_version": FORMAT_VERSION,

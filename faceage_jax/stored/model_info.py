@@ -13,20 +13,20 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from faceage_jax import buckets, files, hub
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
-from faceage_jax.library_call import library_call
+from faceage_jax.io import buckets, files, hub
+from faceage_jax.runtime.library_call import library_call
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.correction import Correction
-from faceage_jax.scoring.familiarity import Familiarity
+from faceage_jax.scoring.out_of_distribution import OodRecord
 from faceage_jax.stored import model_migrations
 
 FORMAT_VERSION = 3
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
-FAMILIAR = "familiar.safetensors"
+OOD_ARRAYS = "familiar.safetensors"
 SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
 
 
@@ -37,7 +37,7 @@ class ModelInfo:
     alignment: Alignment
     calibration: Calibration
     groups: tuple[str, ...] = ()  # The age groups of its training data, if that had any.
-    familiarity: Familiarity = dataclasses.field(default_factory=Familiarity)
+    ood: OodRecord = dataclasses.field(default_factory=OodRecord)
     correction: Correction = dataclasses.field(default_factory=Correction)  # For every estimate of the network.
     record: dict[str, Any] = dataclasses.field(default_factory=dict)  # The content of model.json, once it is stored.
     locate: Callable[[str], epath.Path] = epath.Path  # Gives the path of one of the model's files.
@@ -95,12 +95,12 @@ def load(model: str | os.PathLike[str]) -> ModelInfo:
     with files.parsing(path):
         record = model_migrations.model_record(stored)
         familiar = record["familiar"] or {}
-        arrays = checked_arrays(locate(FAMILIAR), familiar["sha256"]) if "sha256" in familiar else {}
+        arrays = checked_arrays(locate(OOD_ARRAYS), familiar["sha256"]) if "sha256" in familiar else {}
         return ModelInfo(
             Alignment.from_json(record["alignment"]),
             Calibration.from_json(record["calibration"]),
             AgeScale.from_json(record["architecture"]["scale"]).groups or tuple(record["groups"]),
-            Familiarity.from_stored(familiar, arrays) if familiar else Familiarity(),
+            OodRecord.from_stored(familiar, arrays) if familiar else OodRecord(),
             Correction(**{name: tuple(map(float, values)) for name, values in record["correction"].items()}),
             record,
             locate,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from faceage_jax import files, spreadsheet
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Split
+from faceage_jax.io import files, spreadsheet
 
 NAME = "split.csv"
 

@@ -18,10 +18,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from faceage_jax import buckets, errors, files, parallel
+from faceage_jax import errors
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import Diverged, Unavailable, UserError
-from faceage_jax.stored import migrations
+from faceage_jax.io import buckets, files
+from faceage_jax.runtime import parallel
+from faceage_jax.stored import run_migrations
 
 FORMAT_VERSION = 2
 KEEP = 2
@@ -110,7 +112,7 @@ class Checkpoints:
             (_upload if files.is_bucket(self._folder) else _write)(self._folder, step, checkpoint)
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for every failure.
             failure = f"Saving step {step} to {self._folder} failed ({_cause(error)}). {self._what_is_kept()}"
-            if errors.may_pass(error):
+            if errors.is_transient(error):
                 raise Unavailable(f"{failure} This may be temporary, so run the same command again.") from error
             raise UserError(f"{failure} Check the free space and permissions, then run the same command.") from error
         return True
@@ -202,11 +204,11 @@ def _read(path: epath.Path) -> Checkpoint:
             buckets.copy_folder(path, local)
         alias, handler = temporary.enter_context(files.plain_alias(local)), _Handler()
         try:
-            stored = handler.restore(migrations.checkpoint_tree(alias, _ITEM), args=ocp.args.PyTreeRestore())
+            stored = handler.restore(run_migrations.checkpoint_tree(alias, _ITEM), args=ocp.args.PyTreeRestore())
             record = json.loads(stored["record"].tobytes())
             checkpoint = Checkpoint(stored["arrays"], record["progress"])
         except (OSError, ValueError, KeyError) as error:
-            if errors.may_pass(error):
+            if errors.is_transient(error):
                 raise ConnectionError(f"The checkpoint {path} could not be read ({_cause(error)})") from error
             for name in buckets.files_in(local):  # Orbax's error does not say whether a file was unreadable.
                 (local / name).read_bytes()

@@ -14,7 +14,7 @@ from etils import epath
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2, summary_pb2
 
-from faceage_jax import buckets, files
+from faceage_jax.io import buckets, files
 
 _SECONDS_BETWEEN_UPLOADS = 30
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from faceage_jax.ages import Ranges, years_outside
 from faceage_jax.data.leakage.graph import Codes
-from faceage_jax.data.pipeline import Lessons, Pipeline
+from faceage_jax.data.pipeline import Pipeline, SoftTargets
 from faceage_jax.data.protocols import Indices
 from faceage_jax.distribution import Estimate
 from faceage_jax.models.weights import Weights
@@ -27,7 +27,7 @@ class Job:
     people: Codes
     targets: Ranges  # Each row's label, on the model's scale.
     first_weights: Callable[[], Weights]  # Not called for a run that resumes.
-    lessons: Lessons | None = None
+    soft_targets: SoftTargets | None = None
 
     @property
     def steps_per_epoch(self) -> int:

@@ -13,17 +13,18 @@ import jax
 import numpy as np
 from etils import epath
 
-from faceage_jax import allocator, distribution
+from faceage_jax import distribution
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Preempted, UserError
 from faceage_jax.inference.batched import estimate_rows, over_rows
 from faceage_jax.models.weights import Arrays, Weights, blank_model
+from faceage_jax.runtime import allocator
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
 from faceage_jax.training.job import Job
 from faceage_jax.training.monitor import Callback, Monitor
-from faceage_jax.training.selection import CrossPicked
+from faceage_jax.training.selection import CrossSelected
 from faceage_jax.training.step import RunConstants, TrainState, compiled
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Progress:
 
 class Fitted(NamedTuple):
     weights: Weights  # The best epoch's, on the host.
-    picked: CrossPicked
+    selected: CrossSelected
     progress: Progress
     resumed_from_step: int
     speed: dict[str, float]
@@ -69,7 +70,7 @@ class _Loop:
         self.job, self.checkpoints, self.config = job, checkpoints, job.config
         self.compiled = compiled(job.steps)
         self.head = blank_model(job.steps.architecture).head
-        self.picked = CrossPicked.empty(len(job.val))
+        self.selected = CrossSelected.empty(len(job.val))
         self.state, self.best, self.progress = self._start()
         checkpoints.make_room(self._weights())
         self.steps = range(self.progress.step, self.config.epochs * job.steps_per_epoch)
@@ -89,7 +90,7 @@ class _Loop:
         share = config.batch // jax.process_count()
         requests = {request: mesh.shard(np.full(share, request, np.uint8)) for request in Request}
         with (
-            job.pipeline.training(job.train, job.targets, self.steps, config.seed, job.lessons) as batches,
+            job.pipeline.training(job.train, job.targets, self.steps, config.seed, job.soft_targets) as batches,
             contextlib.closing(mesh.sent_ahead(batches, 2 * steps_ahead())) as sent,
             contextlib.ExitStack() as after_first_step,
         ):
@@ -103,7 +104,7 @@ class _Loop:
                     after_first_step.enter_context(self.requests.deferring_ctrl_c())
                 self._after_step(step + 1)
             self.checkpoints.wait()
-        return Fitted(self.best, self.picked, self.progress, self.steps.start, self.monitor.speed())
+        return Fitted(self.best, self.selected, self.progress, self.steps.start, self.monitor.speed())
 
     def _after_step(self, done: int) -> None:
         def every(steps: int) -> bool:
@@ -193,7 +194,7 @@ class _Loop:
         if len(job.val):
             misses = job.validation_misses(estimate := self._validate())
             spread = distribution.spread(estimate, job.steps.architecture.scale)
-            self.picked = self.picked.after_epoch(spread, misses, job.people[job.val])
+            self.selected = self.selected.after_epoch(spread, misses, job.people[job.val])
             record["validation_error"] = float(misses.mean())
         progress.history.append(record)
         progress.sums = {}
@@ -207,7 +208,7 @@ class _Loop:
     def _save(self) -> None:
         self._merge_recent()
         arrays = self._weights()
-        arrays |= self.picked._asdict() if len(self.job.val) else {}
+        arrays |= self.selected._asdict() if len(self.job.val) else {}
         self.checkpoints.save(self.progress.step, Checkpoint(arrays, dataclasses.asdict(self.progress)))
         self.requests.saved()
 
@@ -217,7 +218,7 @@ class _Loop:
         if checkpoint is None:
             with ThreadPoolExecutor(1) as beside:  # Drawing and converting weights takes about as long as this.
                 example = job.pipeline.example(job.train[0])
-                beside.submit(self.compiled.prepare, self.config.batch, example, job.lessons is not None)
+                beside.submit(self.compiled.prepare, self.config.batch, example, job.soft_targets is not None)
                 weights = mesh.to_host(hosts.together(job.first_weights))
                 return self.compiled.begin(mesh.replicate(weights)), weights, Progress()
 
@@ -227,8 +228,8 @@ class _Loop:
         leaves = [np.asarray(checkpoint.arrays[path], leaf.dtype) for path, leaf in _by_path(layout).items()]
         restored = jax.tree.unflatten(jax.tree.structure(layout), leaves)
         progress = Progress(**checkpoint.progress)
-        self.picked = self.picked._replace(
-            **{name: checkpoint.arrays[name] for name in checkpoint.arrays.keys() & CrossPicked._fields}
+        self.selected = self.selected._replace(
+            **{name: checkpoint.arrays[name] for name in checkpoint.arrays.keys() & CrossSelected._fields}
         )
         log.info("Resuming from step %d.", progress.step)
         return mesh.replicate(restored["latest"]), restored["best"], progress

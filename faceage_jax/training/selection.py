@@ -13,7 +13,7 @@ from faceage_jax.data.leakage.graph import FOLDS, person_folds
 from faceage_jax.distribution import Spread
 
 
-class CrossPicked(NamedTuple):
+class CrossSelected(NamedTuple):
     lowest: Float[np.ndarray, " parts"]  # For each fifth, the others' lowest error so far.
     spreads: Float[np.ndarray, "3 val"]  # NaN where no epoch has been picked.
 

@@ -158,19 +158,22 @@ class Compiled:
         """With shapes in place of arrays."""
         return self.begin.eval_shape(learning_weights(blank_model(self._steps.architecture)))
 
-    def prepare(self, batch: int, example: Any, taught: bool = False) -> jax.stages.Compiled:
+    def prepare(self, batch: int, example: Any, distilled: bool = False) -> jax.stages.Compiled:
         """Compiles `train` ahead of its first call, for a batch of inputs like `example`."""
-        return self.train.lower(*self.train_inputs(batch, example, taught)).compile()
+        return self.train.lower(*self.train_inputs(batch, example, distilled)).compile()
 
-    def train_inputs(self, batch: int, example: Any, taught: bool) -> tuple[Any, ...]:
+    def train_inputs(self, batch: int, example: Any, distilled: bool) -> tuple[Any, ...]:
         """The arguments of `train`, with shapes in place of arrays."""
 
         def like(leaf: Any, *rows: int) -> Any:
             sharding = meshes.by_batch(self._mesh) if rows else meshes.replicated(self._mesh)
             return jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype, sharding=sharding)
 
-        lessons = like(self._steps.architecture.scale.bins, batch) if taught else None
-        inputs = Batch(like(example, batch), like(np.zeros(2, np.float32), batch), lessons), like(np.uint8(), batch)
+        soft_targets = like(self._steps.architecture.scale.bins, batch) if distilled else None
+        inputs = (
+            Batch(like(example, batch), like(np.zeros(2, np.float32), batch), soft_targets),
+            like(np.uint8(), batch),
+        )
         state, constants = jax.tree.map(like, (self.blank_state, RunConstants(np.uint32(), np.int32())))
         return state, *inputs, constants
 

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from etils import epath
 
-from faceage_jax import files, parallel
 from faceage_jax.data.dataset import Damaged, Dataset
 from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_HASHES, FACE_V1, PHOTO, SCENE, SIZE
 from faceage_jax.data.leakage.search import Hashes, Pairs, near_pairs
+from faceage_jax.io import files
+from faceage_jax.runtime import parallel
 
 # The kinds of hash that are compared, and the bits of 512 in which copies may differ. Strangers differ in about 230.
 # Two scenes are never compared, because a fixed camera shows different people in nearly the same scene.

@@ -8,12 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from faceage_jax import files, wording
+from faceage_jax import wording
 from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import OWN, PhotoGraph, namespace
 from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE
 from faceage_jax.data.protocols import Indices, Known, Mask, Split
+from faceage_jax.io import files
 
 _HASH_KEYS = {FACE_V1: "likenesses", FACE: "v2_face_hashes", PHOTO: "v2_photo_hashes", SCENE: "v2_scene_hashes"}
 

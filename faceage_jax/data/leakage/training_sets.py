@@ -33,7 +33,7 @@ class TrainingSets:
     main_graph: PhotoGraph
     also: Sequence[Dataset] = ()
     scale: AgeScale = dataclasses.field(default_factory=AgeScale)
-    taught: bool = False  # With a teacher, a photo needs no label.
+    distilled: bool = False  # With a teacher, a photo needs no label.
     unrelated_ids: bool = False
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class TrainingSets:
                 raise UserError(
                     f"{dataset.name} is not aligned as {self.main.name} is. Prepare it with --align={method}."
                 )
-            if not (dataset.is_labelled or self.taught):
+            if not (dataset.is_labelled or self.distilled):
                 raise UserError(f"{dataset.name} has no ages. Name a teacher to estimate them, as in teacher=builtin.")
 
     def __iter__(self) -> Iterator[Dataset]:

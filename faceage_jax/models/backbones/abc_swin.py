@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from faceage_jax.errors import UserError
-from faceage_jax.hub import Published
+from faceage_jax.io.hub import Published
 from faceage_jax.models.backbones import swin, swin_weights
 from faceage_jax.models.backbones.abc_branch import AbcBranch, head_overlap
 from faceage_jax.models.interface import (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from faceage_jax.errors import UserError
-from faceage_jax.hub import Published
+from faceage_jax.io.hub import Published
 from faceage_jax.models import target
 from faceage_jax.models.backbones import resnext_weights
 from faceage_jax.models.interface import (

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from faceage_jax.errors import UserError
-from faceage_jax.hub import Published
+from faceage_jax.io.hub import Published
 from faceage_jax.models.backbones import siglip_weights
 from faceage_jax.models.interface import (
     Backbone,

@@ -1,0 +1,1 @@
+"""From a command's arguments to a checked plan and its workdir."""

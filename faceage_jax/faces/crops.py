@@ -1,0 +1,93 @@
+"""Cropping each face of a photo for a model, with the facts that decide whether its age can be trusted."""
+
+import dataclasses
+import os
+
+import numpy as np
+
+from faceage_jax.faces import choose
+from faceage_jax.faces.align import TEMPLATE, Alignment, Landmarks, model_input
+from faceage_jax.faces.box import Box
+from faceage_jax.faces.decode import Decoded, Photo, Rgb, UnreadablePhoto, decoded
+from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.quality import Quality, skip_reason, thumbnail
+from faceage_jax.faces.yunet import Detection
+
+_WIDE_ENOUGH = 80  # Pixels. A narrower face in a reduced JPEG is cropped from the full-size photo.
+_TEMPLATE_IN_A_BOX = (np.array(TEMPLATE) - (127.5, 135)) / 170  # From the box's centre, in units of its size.
+
+
+@dataclasses.dataclass(frozen=True)
+class FaceCrop:
+    """One face in one photo or frame. The box and the landmarks are in the full-size photo's pixels."""
+
+    box: Box
+    crop: Rgb  # The model's input.
+    quality: Quality
+    thumbnail: np.ndarray
+    skip_reason: str | None = None  # The reason to skip the face.
+    found: bool | None = None  # None if no detector was used.
+    score: float | None = None
+    landmarks: Landmarks | None = None
+
+
+class FaceCropper:
+    """Finds faces and crops them as one model needs them. It is safe to share between threads."""
+
+    def __init__(self, alignment: Alignment, res: int, detector: str | os.PathLike[str] | None) -> None:
+        self._alignment, self._res = alignment, res
+        self._detector = Detector(detector) if alignment.method == "auto" else None
+
+    def in_photo(self, photo: Photo, cropped: bool) -> list[FaceCrop]:
+        def search(reduce: bool) -> tuple[list[FaceCrop], float]:
+            with decoded(photo, reduce) as pixels:
+                return [self._one_face(pixels)] if cropped else self.every_face(pixels), pixels.reduction
+
+        faces, reduction = search(reduce=True)
+        if reduction > 1 and any(face.box.width < _WIDE_ENOUGH * reduction for face in faces):
+            return search(reduce=False)[0]
+        return faces
+
+    def in_boxes(self, photo: Photo, boxes: list[Box]) -> list[FaceCrop]:
+        with decoded(photo, reduce=False) as whole:
+            return [self._in_box(whole, box) for box in boxes]
+
+    def every_face(self, photo: Decoded, quick: bool = False) -> list[FaceCrop]:
+        if self._detector is None:
+            return [self._one_face(photo)]
+        search = self._detector.quick_faces if quick else self._detector.all_faces
+        return [self._detected(photo, face) for face in search(photo.pixels)]
+
+    def _one_face(self, photo: Decoded) -> FaceCrop:
+        """The most central face. If there is none it is the whole photo, as in `prepare`."""
+        if self._detector and (faces := self._detector.main_faces(photo.pixels)):
+            return self._detected(photo, choose.most_central(faces, photo.pixels))
+        return self._cut(photo.pixels, _in_full_size(Box(0, 0, np.inf, np.inf), photo))
+
+    def _in_box(self, photo: Decoded, box: Box) -> FaceCrop:
+        left, top, right, bottom = (max(0, round(edge)) for edge in box)
+        inside = photo.pixels[top:bottom, left:right]
+        if not inside.size or max(box.width, box.height) > 4 * max(photo.pixels.shape):
+            shape = "x".join(map(str, photo.pixels.shape[1::-1]))
+            raise UnreadablePhoto(f"the box {box.xywh} does not fit its {shape} pixels; a box is x, y, width, height")
+        if self._detector is None:
+            return self._cut(inside, box)
+        if faces := choose.faces_in_box(self._detector, photo.pixels, box):
+            return dataclasses.replace(self._detected(photo, max(faces, key=lambda face: face.box.iou(box))), box=box)
+        return self._cut(photo.pixels, box, _TEMPLATE_IN_A_BOX * box.size + box.centre)
+
+    def _detected(self, photo: Decoded, face: Detection) -> FaceCrop:
+        cut = self._cut(photo.pixels, _in_full_size(face.box, photo), face.landmarks, face.box.size)
+        reason, landmarks = skip_reason(photo.pixels, face, cut.quality), face.landmarks * photo.reduction
+        return dataclasses.replace(cut, skip_reason=reason, found=face.human, score=face.score, landmarks=landmarks)
+
+    def _cut(self, pixels: Rgb, box: Box, landmarks: Landmarks | None = None, size: float = np.inf) -> FaceCrop:
+        face, stored = self._alignment.cut(pixels, landmarks), Alignment(self._alignment.method)
+        as_stored = face if stored == self._alignment else stored.cut(pixels, landmarks)
+        quality, found = Quality.of(as_stored, size), False if self._detector else None
+        return FaceCrop(box, model_input(face, self._res), quality, thumbnail(as_stored), found=found)
+
+
+def _in_full_size(box: Box, photo: Decoded) -> Box:
+    """The part of the box that is inside the photo, in the pixels that the photo had before it was reduced."""
+    return Box(*(np.reshape(box, (2, 2)).clip(0, photo.pixels.shape[1::-1]) * photo.reduction).ravel().tolist())
