@@ -154,7 +154,7 @@ def test_another_runs_workdir_is_refused_with_the_difference(demo_run, faceage):
     )
     assert status == 2, err
     assert snapshot(workdir) == before
-    assert "model.head.trees: 5 -> 3; seed: 0 -> 1" in err
+    assert "model.forest.trees: 5 -> 3; seed: 0 -> 1" in err
 
 
 def test_a_run_resumes_on_its_stored_split(demo_run, faceage, tmp_path, monkeypatch):
