@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The s
 
 SCRIPT = """
 import json, re
-from faceage_jax import allocator, xla
+from faceage_jax.runtime import allocator, xla
 allocator.keep_freed_memory()
 xla.dispatch_in_turn()
 import jax, jax.numpy as jnp, numpy as np
