@@ -75,6 +75,6 @@ def _pool(plan: Plan, workdir: epath.Path) -> dict[str, Any]:
     with files.locked(workdir / ".pool.lock"):
         while True:
             finished = _finished_folds(plan, workdir)
-            pooled = pooling.write_pooled(plan, workdir, finished)
+            pooling.write_pooled(plan, workdir, finished)
             if not files.is_bucket(workdir) or _finished_folds(plan, workdir) == finished:
-                return pooled
+                return results.read(workdir)

@@ -130,7 +130,7 @@ def _score_finished(plan: Plan, fold: int, workdir: epath.Path, old: dict[str, A
         )
 
     hosts.on_lead(save)
-    return metrics
+    return hosts.on_lead(lambda: results.read(workdir))
 
 
 def _own_split(plan: Plan, fold: int, workdir: epath.Path) -> Split:
@@ -243,4 +243,4 @@ def _conclude(
         (workdir / cross_fit.FOLDER).rmtree(missing_ok=True)
 
     hosts.on_lead(save)
-    return metrics
+    return hosts.on_lead(lambda: results.read(workdir))
