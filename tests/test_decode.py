@@ -121,11 +121,15 @@ def test_the_host_program_keeps_its_settings(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "bmp", "gif", "heic", "avif", "jp2"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "bmp", "gif", "webp", "heic", "avif", "jp2"])
 def test_a_photo_above_pillows_own_limit_is_read(tmp_path, monkeypatch, suffix):
     save(PICTURE, tmp_path / f"a.{suffix}")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
-    assert_shows(tmp_path / f"a.{suffix}", COLOURS)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(assert_shows, [tmp_path / f"a.{suffix}"] * 8, [COLOURS] * 8))
+    with pytest.raises(decode.UnreadablePhoto):
+        decode.read_photo(b"no image")
+    assert Image.MAX_IMAGE_PIXELS == 1000
 
 
 def wide_profile(primaries):

@@ -15,10 +15,10 @@ import cv2
 import numpy as np
 import pillow_heif
 from jaxtyping import UInt8, UInt16
-from PIL import Image, ImageCms, TiffImagePlugin
+from PIL import Image, ImageCms
 from PIL.ExifTags import Base as Tag
 
-from faceage_jax.errors import UserError
+from faceage_jax.errors import UserError, shared
 from faceage_jax.faces import hdr
 
 Rgb = UInt8[np.ndarray, "height width 3"]
@@ -89,7 +89,7 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
         yield Decoded(photo)
         return
     with contextlib.ExitStack() as held:
-        with _as_unreadable():
+        with _calling_pillow():
             file, image = (None, photo) if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
         _check_size(image.width, image.height)
         width = image.width
@@ -117,7 +117,7 @@ def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rg
     """Checks a photo, and returns it in a form that its owner can no longer change or close."""
     if isinstance(photo, str | os.PathLike):
         return os.fsdecode(photo)
-    with _as_unreadable():
+    with _calling_pillow():
         if isinstance(photo, np.ndarray):
             if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3 or not photo.size:
                 raise UnreadablePhoto(f"is {photo.dtype} {photo.shape}, not uint8 RGB of shape (height, width, 3)")
@@ -152,18 +152,12 @@ def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[tuple[IO[bytes],
 
 
 def _identified(file: IO[bytes]) -> Image.Image:
-    """Reads an image's header.
-
-    `Image.open` would need two changes to the whole process: a size limit that admits phone photos, and a HEIF plugin.
-    """
-    Image.init()
-    start = file.read(16)
-    plugins = [Image.OPEN[name] for name in _FORMATS if name in Image.OPEN]
-    for plugin, accepts in [*plugins, (pillow_heif.HeifImageFile, pillow_heif.is_supported)]:
-        if accepts and accepts(start) is True:
-            file.seek(0)
-            with contextlib.suppress(SyntaxError):
-                return plugin(file, "")
+    """Reads an image's header. The HEIF plugin is not registered, because that would change the whole process."""
+    with contextlib.suppress(Image.UnidentifiedImageError):
+        return Image.open(file, formats=_FORMATS)
+    with contextlib.suppress(SyntaxError):
+        file.seek(0)
+        return pillow_heif.HeifImageFile(file)
     raise UnreadablePhoto("not a JPEG, PNG, WebP, TIFF, HEIC, AVIF or other known image")
 
 
@@ -172,13 +166,26 @@ def _check_size(width: int, height: int) -> None:
         raise UnreadablePhoto(_TOO_LARGE if width and height else "has no pixels")
 
 
+@shared
 @contextlib.contextmanager
-def _as_unreadable() -> Iterator[None]:
-    """Wraps calls to Pillow, whose plugins raise many kinds of error for a damaged file."""
+def _pillow_limit_raised() -> Iterator[None]:
+    """Lets Pillow read photos up to our limit. Its own limit belongs to the whole process, so it is put back."""
+    before = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = before and max(before, 2 * MAX_PIXELS)  # For AVIF, Pillow allows only half of it.
     try:
         yield
-    except Image.DecompressionBombError as error:  # The WebP and GIF plugins apply Pillow's limit themselves.
-        raise UnreadablePhoto("larger than Pillow's limit for this format; save it as a JPEG or a PNG") from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
+
+
+@contextlib.contextmanager
+def _calling_pillow() -> Iterator[None]:
+    """Wraps calls to Pillow, whose plugins raise many kinds of error for a damaged file."""
+    try:
+        with _pillow_limit_raised():
+            yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise UnreadablePhoto(_TOO_LARGE) from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, AssertionError, struct.error) as error:
         unopened = isinstance(error, OSError) and error.filename
         reason = why_unopened(error) if unopened else f"truncated or damaged image ({str(error).strip()!s:.100})"
@@ -200,8 +207,6 @@ def _srgb_pixels(image: Image.Image, file: IO[bytes] | None) -> Rgb:
     coding, profile = _hdr_coding(image, file), image.info.get("icc_profile")
     deep = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
     tags = getattr(image, "tag_v2", {})
-    if file and isinstance(image, TiffImagePlugin.TiffImageFile):  # Allocating it here skips Pillow's own size limit.
-        image.im = Image.new(image.mode, (tags[Tag.ImageWidth], tags[Tag.ImageLength]), None).im
     image = _upright(image)
     # Pillow keeps only the top byte of 16-bit colour, which is too coarse for HDR and for a range of under 16 bits.
     needs_all_bits = deep and (image.mode == "RGB" if coding else np.max(image.getextrema()[:3]) < 64)
@@ -216,7 +221,7 @@ def _srgb_pixels(image: Image.Image, file: IO[bytes] | None) -> Rgb:
     return _to_rgb(image, profile)
 
 
-@_as_unreadable()
+@_calling_pillow()
 def _upright(image: Image.Image) -> Image.Image:
     # Not `ImageOps.exif_transpose`: it writes the EXIF back, which fails on any camera's mistyped tag.
     image.load()  # First, because TIFF and HEIC turn themselves as they load, and then drop the tag.
@@ -281,7 +286,7 @@ def _bits_used(values: UInt16[np.ndarray, "..."], tiff_tags: Mapping[int, Any]) 
     return bits if top >= _SATURATED * (1 << bits) and not from_8_bits else 16
 
 
-@_as_unreadable()
+@_calling_pillow()
 def _to_rgb(image: Image.Image, profile: bytes | None) -> Rgb:
     if image.mode == "F":
         raise UnreadablePhoto("floating-point pixels have no fixed range; save it with 8 or 16 bits")
