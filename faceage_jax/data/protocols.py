@@ -60,21 +60,21 @@ class Protocol:
         self,
         name: str,
         rows: Sequence[Row],
-        same: PhotoGraph,
+        graph: PhotoGraph,
         public: bool,
         validation_share: float | None = None,
         distilled: bool = False,
     ) -> None:
-        """With `taught`, a teacher supplies the targets, so photos need no label."""
+        """With `distilled`, a teacher supplies the targets, so photos need no label."""
         if validation_share is not None and validation_share > 0.5:
             raise UserError(f"validation_share is {validation_share}. Set it from 0 to 0.5.")
-        self.name, self.same, self.has_subjects = name, same, all(row.subject for row in rows)
-        self.people = same.subject if name == "official" else same.person
+        self.name, self.graph, self.has_subjects = name, graph, all(row.subject for row in rows)
+        self.people = graph.subject if name == "official" else graph.person
         self._rows, self._share = rows, validation_share
         self._ages = np.array([row.label[0] for row in rows])
         self._faceless = np.array([not row.face_found for row in rows])
         self.given_val = np.array([name == "official" and row.part == "val" for row in rows])
-        self._dropped = unusable(rows, None if name == "official" else same, public, distilled)
+        self._dropped = unusable(rows, None if name == "official" else graph, public, distilled)
         self.given_folds = sorted({row.fold for row in rows if row.fold is not None}) if name == "official" else []
         self._tests = self._test_sets(np.flatnonzero(self._dropped == ""))
 
@@ -105,11 +105,11 @@ class Protocol:
 
         mark(test[known.seen[test]], SEEN)
         mark(test, "test")
-        mark(_like(self.same.picture, test), COPY)
+        mark(_like(self.graph.picture, test), COPY)
         if self.name != "random":
             mark(_like(self.people, test), PERSON_TESTED)
         mark(val := self._validation(np.flatnonzero(parts == ""), fold, known) if validate else test[:0], "val")
-        mark(_like(self.same.picture, val), COPY)
+        mark(_like(self.graph.picture, val), COPY)
         mark(self._faceless, NO_FACE)
         mark(parts == "", "train")
         if "train" not in parts:
@@ -188,21 +188,21 @@ class Protocol:
         return sorted(people, key=lambda photos: _shuffled(salt, self._name(photos)))
 
     def _name(self, photos: Indices) -> str:
-        return self.same.names[self.people[photos[0]]]
+        return self.graph.names[self.people[photos[0]]]
 
 
 def unusable(
-    rows: Sequence[Row], same: PhotoGraph | None, public: bool, distilled: bool = False
+    rows: Sequence[Row], graph: PhotoGraph | None, public: bool, distilled: bool = False
 ) -> Shaped[np.ndarray, " rows"]:
-    """For each row, why no part can use it, or "". With `same`, surplus copies of a picture are unusable too."""
+    """For each row, why no part can use it, or "". With `graph`, surplus copies of a picture are unusable too."""
     reasons = [
         NO_LABEL if row.age is None and not distilled else "" if row.face_found or public else NO_FACE for row in rows
     ]
     dropped = np.array(reasons, object)
-    if same is not None:
+    if graph is not None:
         usable = np.flatnonzero(dropped == "")
         labels = np.array([rows[index].label for index in usable.tolist()]).reshape(-1, 2)
-        dropped[usable[surplus(same.picture[usable], labels)]] = COPY
+        dropped[usable[surplus(graph.picture[usable], labels)]] = COPY
     return dropped
 
 

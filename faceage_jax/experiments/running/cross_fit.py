@@ -22,7 +22,7 @@ def held_out(plan: Plan, split: Split, workdir: epath.Path) -> tuple[Indices, Mo
     """Returns the main set's training rows that no source model trained on, and their out-of-fold estimates."""
     train, parts = split["train"], plan.config.cross_fit
     rows = np.intersect1d(train, np.flatnonzero(~plan.known.trained))
-    part = person_folds(plan.protocol.same.person[rows], parts)
+    part = person_folds(plan.protocol.graph.person[rows], parts)
     held = [rows[part == number] for number in range(parts)]
     held = [own for own in held if 0 < len(own) < len(train)]
     estimates = [predict_rows(plan.architecture, {}, plan.pipeline, rows[:0])]

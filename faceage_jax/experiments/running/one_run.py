@@ -235,7 +235,7 @@ def _conclude(
             calibration=calibration,
             groups=dataset.description.groups,
             base=plan.start.base,
-            ood=ood_check.record(dataset, val, validation.embedding, plan.protocol.same.person),
+            ood=ood_check.record(dataset, val, validation.embedding, plan.protocol.graph.person),
         )
         model_folder.save(workdir / "model", model, plan.sets.added_to(plan.seen, split), metrics)
         estimates_file.write(workdir, estimates)

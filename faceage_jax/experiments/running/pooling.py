@@ -42,7 +42,7 @@ def write_pooled(plan: Plan, workdir: epath.Path, finished: list[int]) -> dict[s
         if (calibration := Calibration.from_json(records[place].calibration)).people < _ENOUGH_PEOPLE:
             ahead = range(place, place + min(len(estimates), _MOST_FOLDS_DRAWN_ON))
             in_turn = [estimates[other % len(estimates)] for other in ahead]
-            calibration = plan.calibration(*calibration_photos(in_turn, plan.protocol.same.person))
+            calibration = plan.calibration(*calibration_photos(in_turn, plan.protocol.graph.person))
         records[place] = records[place].under(calibration)
         parts.append(plan.predictions(own, calibration, records[place].fold))
     predictions = Predictions.pooled(scored) if (scored := [part for part in parts if part is not None]) else None

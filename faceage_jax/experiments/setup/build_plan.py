@@ -80,7 +80,7 @@ def _with_data(
     protocol.check_fold(config.fold)
     steps = steps_of(config, scale := _scale(config, dataset), platform)
     frozen_names(steps.architecture)  # It checks the resolution and train_blocks, before any download.
-    sets = TrainingSets(dataset, protocol.same, also, scale, bool(config.teacher), config.unrelated_ids)
+    sets = TrainingSets(dataset, protocol.graph, also, scale, bool(config.teacher), config.unrelated_ids)
     alignment, runtime = dataset.description.alignment.zoomed(config.face_zoom), config.runtime
     pipeline = host_pipeline(dataset, alignment, config.res, config.batch, runtime.workers)
     pipeline = dataclasses.replace(

@@ -88,14 +88,14 @@ class Plan:
             dataclasses.replace(self.pipeline, processes=machine.input_processes(self.config, images)),
             split["train"],
             split["val"],
-            self.protocol.same.person,
+            self.protocol.graph.person,
             targets,
             first_weights,
             soft_targets,
         )
 
     def calibration(self, rows: Indices, spread: Float[np.ndarray, "3 rows"]) -> Calibration:
-        people, named = self.protocol.same.person[rows], self.protocol.has_subjects
+        people, named = self.protocol.graph.person[rows], self.protocol.has_subjects
         evidence = Evidence(Spread(*spread), self.dataset.labels[rows], people, named)
         return Calibration.fit(evidence, self.architecture.scale)
 
