@@ -1,20 +1,27 @@
+import gc
 import logging
 import os
+import shutil
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Most programs here run for less time than LLVM takes to optimise them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
+import filelock
 import hypothesis
 import jax
 import pytest
 
 from faceage_jax import cli
+from faceage_jax.io import files
 
 # Two devices, so that every run in the tests is sharded.
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(50_000)  # Tracing makes so many objects that the default threshold slows it down.
 
 
 def pytest_collection_modifyitems(items):
@@ -24,11 +31,16 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip("a long test: set FACEAGE_LONG_TESTS=1"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def scratch_folders(tmp_path_factory):
-    """Keeps the tests, and the processes they start, out of the user's data and cache folders."""
+@pytest.fixture(scope="session")
+def shared_by_workers(tmp_path_factory):
+    """A temporary folder that is the same in all of xdist's workers."""
     base = tmp_path_factory.getbasetemp()
-    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_folders(tmp_path_factory, shared_by_workers):
+    """Keeps the tests, and the processes they start, out of the user's data and cache folders."""
     cache = os.environ.get("FACEAGE_TEST_CACHE") or str(shared_by_workers / "compiled")
     os.environ["FACEAGE_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))
     os.environ["FACEAGE_FEATURE_CACHE"] = str(tmp_path_factory.mktemp("features"))
@@ -65,15 +77,21 @@ def faceage(capsys):
 
 
 @pytest.fixture(scope="session")
-def demo_run(tmp_path_factory):
-    """The workdir of a finished demo run, trained once for each distinct request."""
-    done = {}
+def demo_run(tmp_path_factory, shared_by_workers):
+    """Returns the workdir of a finished demo run. Each distinct run is trained once, for all workers.
+
+    Other tests get the same folder, so copy it before you change it.
+    """
+    copies = {}
 
     def get(config, *flags):
-        if (config, flags) not in done:
-            workdir = tmp_path_factory.mktemp("run")
-            assert cli.run(["train", f"--config={config}", f"--workdir={workdir}", *flags]) == 0
-            done[config, flags] = workdir
-        return done[config, flags]
+        if (name := files.fingerprint([config, *flags])) not in copies:
+            workdir = shared_by_workers / f"run-{name}"
+            with filelock.FileLock(f"{workdir}.lock"):
+                if not (workdir / "metrics.json").exists():
+                    assert cli.run(["train", f"--config={config}", f"--workdir={workdir}", *flags]) == 0
+            # Each worker has a copy, since repeating a finished run takes the workdir's lock.
+            copies[name] = shutil.copytree(workdir, tmp_path_factory.mktemp("run"), dirs_exist_ok=True)
+        return copies[name]
 
     return get

@@ -15,20 +15,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-gaussian = Path(sys.argv[0]).parent
-homes = [gaussian / "workers" / name for name in "01"]
+cloud = Path(sys.argv[0]).parent
+homes = [cloud / "workers" / name for name in "01"]
 verb, *words = sys.argv[4:]
 flags = dict(word.partition("=")[::2] for word in words if word.startswith("--"))
-states = (gaussian / "states").read_text().splitlines() if (gaussian / "states").exists() else []
+states = (cloud / "states").read_text().splitlines() if (cloud / "states").exists() else []
 
 
 def set_states(lines):
-    (gaussian / "states").write_text("\n".join(lines))
+    (cloud / "states").write_text("\n".join(lines))
 
 
 def ssh(home):
-    environment = os.environ | {"HOME": str(home), "PATH": f"{gaussian / 'image'}:{os.environ['PATH']}"}
-    drops = int((gaussian / "flaky").exists())
+    environment = os.environ | {"HOME": str(home), "PATH": f"{cloud / 'image'}:{os.environ['PATH']}"}
+    drops = int((cloud / "flaky").exists())
     for attempt in range(10):
         print(f"SSH: Attempting to connect to worker {home.name}...", file=sys.stderr)
         # Like sshd, it waits until nothing holds the command's output open.
@@ -56,9 +56,9 @@ elif verb == "delete":
     if states[0].split()[0] in ("PROVISIONING", "SUSPENDING") or (states[0] == "ACTIVE" and "--force" not in flags):
         sys.exit(f"DeleteQueuedResource is not supported when state is {states[0]}")
     set_states([])
-    shutil.rmtree(gaussian / "workers")
-    (gaussian / "preempted").unlink(missing_ok=True)
-elif not states or (gaussian / "preempted").exists():
+    shutil.rmtree(cloud / "workers")
+    (cloud / "preempted").unlink(missing_ok=True)
+elif not states or (cloud / "preempted").exists():
     sys.exit(255 if states else "NOT_FOUND")
 elif verb == "scp":
     key = Path.home() / ".ssh/google_compute_engine.pub"

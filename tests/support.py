@@ -13,6 +13,8 @@ from faceage_jax.data import dataset, demo
 # Small enough to train in seconds, and shared, so that each is compiled once.
 ABC_SWIN = "abc_swin:res=28,epochs=8"
 CA_XTREE = "ca_xtree:res=28,epochs=4"
+# A head on cached features, for tests that need any trained model. It compiles ten times as fast as those above.
+FROZEN = "siglip:res=32,epochs=2"
 
 
 def save_face(path, age=30, number=0, side=64):
