@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import faceage_jax
-from faceage_jax.commands.comparison_formats import table
+from faceage_jax.commands.compare import table
 
 MODELS = {"abc_swin": "abc_swin:size=tiny,res=112", "ca_xtree": "ca_xtree:res=112"}
 ABLATIONS = {

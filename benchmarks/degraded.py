@@ -16,7 +16,7 @@ from faceage_jax.data import degrade
 from faceage_jax.data.dataset import Dataset, data_root, open_dataset
 from faceage_jax.distributed import mesh
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.inference.batched import estimate_rows, host_pipeline
+from faceage_jax.inference.batched import host_pipeline, predict_rows
 from faceage_jax.runtime import allocator, xla
 from faceage_jax.stored import model_folder
 
@@ -31,9 +31,8 @@ def cell(model: model_folder.SavedModel, dataset: Dataset, wear: Wear | None = N
         pipeline = dataclasses.replace(
             clean, features=lambda row, _: wear(clean.picture(row, 0), np.random.default_rng(row))
         )
-    errors = (
-        estimate_rows(model.architecture, mesh.replicate(model.arrays), pipeline, rows).age - dataset.labels[rows, 0]
-    )
+    output = predict_rows(model.architecture, mesh.replicate(model.arrays), pipeline, rows)
+    errors = output.estimate.age - dataset.labels[rows, 0]
     return f"{np.abs(errors).mean():.2f}, {errors.mean():+.1f}"
 
 

@@ -32,10 +32,9 @@ from faceage_jax.faces.quality import Quality
 from faceage_jax.inference.row_predictor import RowPredictor
 from faceage_jax.io.hub import Published
 from faceage_jax.runtime import xla
-from faceage_jax.scoring import results
-from faceage_jax.scoring.calibration import Calibration, Evidence
+from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.out_of_distribution import TAIL, OodFeatures, OodRecord
-from faceage_jax.stored import model_folder
+from faceage_jax.stored import model_folder, results
 from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.stored.model_info import FORMAT_VERSION, SHIPPED
 from faceage_jax.training import loop
@@ -105,7 +104,7 @@ def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> Sav
         evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
 
     def fit(spreads: np.ndarray, labels: np.ndarray) -> Calibration:
-        return Calibration.fit(Evidence(distribution.Spread(*spreads.T), labels, np.arange(len(labels))), AgeScale())
+        return Calibration.fit(distribution.Spread(*spreads.T), labels, np.arange(len(labels)), AgeScale())
 
     together = fit(*(np.concatenate(parts) for parts in zip(*evidence, strict=True)))
     widest = max(fit(*own).stretch for own in evidence)
@@ -120,7 +119,7 @@ def ood_accepts_all(sets: list[tuple[OodRecord, OodFeatures]], with_clouds: bool
     gaussians = []
     for kind, gaussian in enumerate(first.gaussians if with_clouds else ()):
         reaches = [np.quantile(gaussian.distances(looks[kind]), [1 - TAIL]) for _, looks in others]
-        gaussians.append(gaussian._replace(reach=np.max([gaussian.reach, *reaches], axis=0)))
+        gaussians.append(gaussian._replace(threshold=np.max([gaussian.threshold, *reaches], axis=0)))
     return OodRecord(usual, poor, tuple(gaussians))
 
 

@@ -10,7 +10,7 @@ from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate, Spread
 from faceage_jax.experiments.running.pooling import calibration_photos
 from faceage_jax.scoring import calibration
-from faceage_jax.scoring.calibration import Calibration, Evidence
+from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.stored.estimates_file import Estimates
 from faceage_jax.training.selection import CrossSelected
 
@@ -18,7 +18,7 @@ YEARS = AgeScale()
 
 
 def fit(estimate, ages, people):
-    return Calibration.fit(Evidence(distribution.spread(estimate, YEARS), np.stack([ages, ages], 1), people), YEARS)
+    return Calibration.fit(distribution.spread(estimate, YEARS), np.stack([ages, ages], 1), people, YEARS)
 
 
 @pytest.mark.parametrize("claimed_share", [0.4, 1.0, 2.5])
@@ -38,14 +38,14 @@ def test_too_few_people_and_ranges_leave_it_uncalibrated():
     estimate = Estimate(means, gaussians(means, 1))
     fitted = fit(estimate, means + 9, np.arange(500) % 9)
     assert (fitted.calibrated, fitted.people, fitted.stretch) == (False, 9, 1)
-    ranges = Evidence(distribution.spread(estimate, YEARS), np.stack([means, means + 5], 1), np.arange(500))
-    assert not Calibration.fit(ranges, YEARS).calibrated
+    ranges = np.stack([means, means + 5], 1)
+    assert not Calibration.fit(distribution.spread(estimate, YEARS), ranges, np.arange(500), YEARS).calibrated
 
 
 def test_without_subjects_the_count_is_of_photos_even_where_two_are_copies():
     ages = np.arange(20.0, 40)
-    evidence = Evidence(Spread(ages, ages / 9, ages / 9), np.stack([ages, ages], 1), np.arange(20).clip(1), named=False)
-    assert Calibration.fit(evidence, YEARS).people == 20
+    spread, labels = Spread(ages, ages / 9, ages / 9), np.stack([ages, ages], 1)
+    assert Calibration.fit(spread, labels, np.arange(20).clip(1), YEARS, named=False).people == 20
 
 
 @pytest.mark.parametrize("people", [10, 40])

@@ -9,7 +9,7 @@ from support import demo_with_labels, metrics_of, predictions_of, write_photo_ta
 
 import faceage_jax
 from faceage_jax import UserError
-from faceage_jax.commands.comparison_formats import FORMATS
+from faceage_jax.commands.compare import FORMATS
 from faceage_jax.scoring.uncertainty import difference_interval
 
 SMALL = "siglip:dataset=crowd,size=nano,res=32,head=softmax,epochs=2,batch=16"

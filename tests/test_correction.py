@@ -48,7 +48,7 @@ def test_children_change_nothing_for_adults(bias, base):
     np.testing.assert_array_equal(after.age, adults.age)
     np.testing.assert_array_equal(calibration.interval(after, YEARS), base.interval(adults, YEARS))
     np.testing.assert_array_equal(calibration.at_least_each(after, YEARS), base.at_least_each(adults, YEARS))
-    assert calibration.is_calibrated(np.array([ages.mean(), 40])).tolist() == [True, base.calibrated]
+    assert calibration.at(ages.mean()).calibrated
     assert (calibration.at(40), calibration.at(ages.mean()).people) == (base, 15)
     assert calibration.challenge_ages == base.challenge_ages
 

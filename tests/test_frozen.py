@@ -69,7 +69,7 @@ def test_the_frozen_part_and_the_rest_are_the_whole_model(backbone, blocks):
 
     @jax.jit
     def both(arrays, images):
-        first = model_with(architecture, Compute(), {name: arrays[name] for name in fixed}, partly=True)
+        first = model_with(architecture, Compute(), {name: arrays[name] for name in fixed})
         rest = model_with(architecture, Compute(), {name: arrays[name] for name in arrays.keys() - fixed})
         return rest(first.frozen_part(images))[0], model_with(architecture, Compute(), arrays)(images)[0]
 

@@ -10,7 +10,7 @@ from support import normal
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.models import registry
-from faceage_jax.stored import model_migrations
+from faceage_jax.stored import migrations
 
 SCALE, AGES = AgeScale(16, 77), np.float32([16, 40, 77])
 
@@ -45,7 +45,7 @@ def test_one_face_teaches_corn_about_the_other_ages_too():
 
 
 def test_a_stored_ordinal_head_without_the_field_keeps_its_form_and_can_be_fine_tuned():
-    stored = model_migrations.architecture({"head": {"name": "ordinal"}})["head"]
+    stored = migrations.architecture({"head": {"name": "ordinal"}})["head"]
     old, new, features = head(**stored), head("ordinal"), normal(0, 3, 6)
     old.logits.kernel[...], old.logits.bias[...] = kernel, bias = normal(1, 6, 61), normal(2, 61)
     assert new.inherit(old)

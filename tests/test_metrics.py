@@ -13,10 +13,11 @@ from support import gaussians
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Dataset, Description, Row
 from faceage_jax.distribution import Estimate
-from faceage_jax.scoring import age_checks, report, results
+from faceage_jax.scoring import calibration, report
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import score
 from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.stored import results
 
 GROUPS = ("0-2", "4-6", "8-12", "15-20")
 RANGES = np.array([(0, 2), (4, 6), (8, 12), (15, 20)])
@@ -95,9 +96,9 @@ def test_a_model_that_rejects_everyone_shows_both_error_rates():
 def test_the_challenge_age_for_a_target_comes_from_the_minors_estimates():
     estimates = np.concatenate([np.linspace(10, 29.8, 199), np.full(50, 60)])
     labels = np.array([(15, 15)] * 199 + [(18, 18)] * 50)
-    ages = age_checks.challenge_ages(estimates, labels)
+    ages = calibration.challenge_ages(estimates, labels)
     assert ages == {"0.01": 30, "0.05": 29}
-    assert age_checks.challenge_ages(estimates[199:], labels[199:]) == {}
+    assert calibration.challenge_ages(estimates[199:], labels[199:]) == {}
 
 
 def test_one_long_cell_costs_only_its_own_length():

@@ -13,14 +13,14 @@ PROGRAM = """
 import sys
 import numpy as np
 from faceage_jax.distribution import Estimate
-from faceage_jax.scoring.out_of_distribution import Looks
+from faceage_jax.scoring.out_of_distribution import OodFeatures
 from faceage_jax.stored import model_info
 
 info = model_info.load("builtin")
 estimate = info.correction(Estimate(np.array([30.0]), np.eye(len(info.scale))[[30]]), info.scale)
 low, high = info.calibration.interval(estimate, info.scale)
 assert info.res == 224 and low < 30 < high and info.terms
-assert info.familiarity.unlike(Looks(*(cloud.mean[None] + 1e3 for cloud in info.familiarity.clouds)))
+assert info.ood.is_outlier(OodFeatures(*(gaussian.mean[None] + 1e3 for gaussian in info.ood.gaussians)))
 assert not {"jax", "flax"} & sys.modules.keys()
 """
 

@@ -168,17 +168,17 @@ import dataclasses, sys
 import numpy as np
 import faceage_jax.commands.predict
 from faceage_jax import AgeEstimator
-from faceage_jax.distribution import Estimate, Examined
+from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.faces.align import Alignment
 from faceage_jax.stored import model_info
 
 model = dataclasses.replace(model_info.load("builtin"), alignment=Alignment("none"))
 
 class BrightnessAsAge:
-    def examine(self, faces):
+    def predict(self, faces):
         ages = faces.mean((1, 2, 3))
         bells = np.exp(-np.square(model.scale.bins - ages[:, None]) / 50)
-        return Examined(Estimate(ages, bells / bells.sum(1, keepdims=True)), np.zeros((len(faces), 1536)))
+        return ModelOutput(Estimate(ages, bells / bells.sum(1, keepdims=True)), np.zeros((len(faces), 1536)))
 
 estimator = AgeEstimator(model, backend=BrightnessAsAge())
 photos = [np.full((300, 300, 3), level, np.uint8) for level in range(20, 60)]

@@ -25,7 +25,7 @@ def assert_same_features(size, res, path, peer):
     with torch.no_grad():
         theirs = peer(torch.tensor(images).permute(0, 3, 1, 2), output_hidden_states=True)
     expected = torch.cat([theirs.pooler_output, theirs.hidden_states[-1].mean(1)], 1).numpy()
-    forward = jax.jit(lambda arrays, faces: model_with(architecture, Compute(), arrays, partly=True).frozen_part(faces))
+    forward = jax.jit(lambda arrays, faces: model_with(architecture, Compute(), arrays).frozen_part(faces))
     ours = forward(pretrained.fixed_by(architecture, path, published=True), faces)
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 

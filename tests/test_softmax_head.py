@@ -34,7 +34,7 @@ def test_the_median_halves_the_distribution(seed):
     arrays = {name: np.zeros(shape, "f") for name, shape in expected_shapes(architecture).items()}
     arrays["head.logits.bias"] = logits = 2 * normal(seed, 62)
     estimate = jax.jit(
-        lambda arrays: model_with(architecture, Compute(), arrays).estimate(np.zeros((1, 28, 28, 3), "B"))
+        lambda arrays: model_with(architecture, Compute(), arrays).predict(np.zeros((1, 28, 28, 3), "B")).estimate
     )
     histogram = scipy.stats.rv_histogram((scipy.special.softmax(logits), np.arange(15.5, 78)), density=False)
     assert estimate(arrays).age[0] == pytest.approx(histogram.median(), abs=0.01)

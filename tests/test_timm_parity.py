@@ -18,7 +18,7 @@ from faceage_jax.models.backbones.abc_swin import AbcSwinSpec
 from faceage_jax.models.backbones.resnext import ResNeXtSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.interface import BackboneSpec, Compute
-from faceage_jax.models.model import Architecture, normalise
+from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes, model_with, part_of, weights_of
 
 timm = pytest.importorskip("timm")
@@ -46,9 +46,8 @@ def peer(name, path, **options):
 
 
 def faces(res):
-    images = np.asarray(
-        normalise(np.stack([model_input(demo.draw_face(age, age, age), res) for age in (5, 70)]), BackboneSpec())
-    )
+    pixels = np.stack([model_input(demo.draw_face(age, age, age), res) for age in (5, 70)])
+    images = np.float32((pixels / 255 - BackboneSpec.input_mean) / BackboneSpec.input_std)
     return images, torch.tensor(images).permute(0, 3, 1, 2)
 
 

@@ -17,7 +17,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.faces import listing
 from faceage_jax.faces.decode import UnreadablePhoto
 from faceage_jax.inference import age_fields
-from faceage_jax.inference.answers import UNLIKE, Face
+from faceage_jax.inference.answers import OUTLIER, Face
 from faceage_jax.inference.estimator import AgeEstimator
 from faceage_jax.runtime import xla
 from faceage_jax.scoring import out_of_distribution
@@ -59,7 +59,7 @@ def _predict(args: argparse.Namespace) -> int:
             if explained and isinstance(face, Face):
                 with explained.new(f"{Path(outcome.path).stem}.face{number}", ".png") as file:
                     file.write(pictures.explanation_png(face, estimator.explain(face), scale))
-    if note := out_of_distribution.note(doubts[UNLIKE], doubts.total()):
+    if note := out_of_distribution.note(doubts[OUTLIER], doubts.total()):
         log.warning("%s", note)
     if failed:
         log.error("%d of %s could not be read.", failed, wording.count_of(len(paths), "file"))

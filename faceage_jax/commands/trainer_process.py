@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from faceage_jax import api
-from faceage_jax.commands import comparison_formats
+from faceage_jax.commands import compare
 from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.runtime import xla
 from faceage_jax.scoring.headline import headline
@@ -28,5 +28,5 @@ def show(run: api.Run) -> int:
         for own in run.seeds or [run]:
             print(*headline(own.metrics), f"Results are in {own.workdir}", *[""] * bool(run.seeds), sep="\n")
         if run.seeds and run.metrics:
-            print(comparison_formats.table(run.metrics))
+            print(compare.table(run.metrics))
     return 0

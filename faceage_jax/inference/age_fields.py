@@ -13,7 +13,7 @@ from faceage_jax.distribution import ModelOutput
 from faceage_jax.errors import UserError
 from faceage_jax.faces.crops import FaceCrop
 from faceage_jax.faces.quality import CUT_OFF
-from faceage_jax.inference.answers import NO_FACE, POOR, UNLIKE, UNSTEADY
+from faceage_jax.inference.answers import NO_FACE, OUTLIER, POOR, UNSTEADY
 from faceage_jax.scoring.out_of_distribution import WIDEST, OodFeatures
 from faceage_jax.stored.model_info import ModelInfo
 
@@ -51,7 +51,7 @@ def age_fields(model: ModelInfo, views: list[FaceCrop], output: ModelOutput, age
         NO_FACE: [view.found is False for view in views],
         CUT_OFF: [view.skip_reason == CUT_OFF for view in views],
         POOR: np.greater(widenings, 1),
-        UNLIKE: ood.is_outlier(OodFeatures(output.embedding, np.array([view.thumbnail for view in views]))),
+        OUTLIER: ood.is_outlier(OodFeatures(output.embedding, np.array([view.thumbnail for view in views]))),
     }
     fields = {
         "probabilities": probabilities[0],

@@ -11,7 +11,7 @@ from faceage_jax.faces.align import Landmarks
 from faceage_jax.faces.box import Xywh
 from faceage_jax.faces.decode import Rgb
 
-NO_FACE, POOR, UNLIKE = "no face found", "little detail or light", "unlike its calibration"
+NO_FACE, POOR, OUTLIER = "no face found", "little detail or light", "unlike its calibration"
 UNSTEADY = "its frames disagree"
 
 

@@ -37,10 +37,6 @@ def predict_rows(
     )
 
 
-def estimate_rows(architecture: Architecture, arrays: Arrays, pipeline: Pipeline, rows: Indices) -> Estimate:
-    return predict_rows(architecture, arrays, pipeline, rows).estimate
-
-
 def host_pipeline(dataset: Dataset, alignment: Alignment, res: int, batch: int, workers: int = 0) -> Pipeline:
     workers = workers or (1 if jax.default_backend() == "cpu" else min(16, parallel.core_count()))
     return Pipeline(dataset, alignment, res, batch, jax.process_index(), jax.process_count(), workers)

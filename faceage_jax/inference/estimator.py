@@ -16,7 +16,7 @@ from faceage_jax.faces.box import Box
 from faceage_jax.faces.crops import FaceCrop, FaceCropper
 from faceage_jax.faces.decode import Photo, Rgb, UnreadablePhoto
 from faceage_jax.faces.video import Video, frames_of
-from faceage_jax.inference import age_fields, forks
+from faceage_jax.inference import age_fields
 from faceage_jax.inference.age_fields import AtLeast, Thresholds
 from faceage_jax.inference.answers import Answers, Explanation, Face, Result, Skipped, Track
 from faceage_jax.runtime import parallel
@@ -25,6 +25,7 @@ from faceage_jax.stored import model_info
 from faceage_jax.stored.model_info import ModelInfo
 
 _BATCH = 16  # `predict_many` collects this many faces before it runs the model.
+_jax_started_in: set[int] = set()  # Process ids.
 
 
 class Backend(Protocol):
@@ -52,12 +53,13 @@ class AgeEstimator:
     def __init__(
         self, model: ModelInfo, detector: str | os.PathLike[str] | None = None, backend: Backend | None = None
     ) -> None:
-        forks.refuse_after_fork()
+        _refuse_after_fork()
         # The detector comes first, so that its failure does not follow a large download of weights.
         self._cropper = FaceCropper(model.alignment, model.res, detector)
         if backend is None:
             from faceage_jax.inference.jax_backend import JaxBackend
 
+            _jax_started_in.add(os.getpid())
             backend = JaxBackend(model)
             model = backend.model
         self.model, self._backend = model, backend
@@ -130,11 +132,11 @@ class AgeEstimator:
 
     def explain(self, face: Face) -> Explanation:
         """Shows where the model's ABC heads respond to a face, and which paths its forest takes."""
-        forks.refuse_after_fork()
+        _refuse_after_fork()
         return self._backend.explain(face.aligned)
 
     def _ready(self, at_least: AtLeast) -> Thresholds:
-        forks.refuse_after_fork()
+        _refuse_after_fork()
         return age_fields.thresholds(at_least, self.model.scale)
 
     def _find(self, photo: Photo | UnreadablePhoto, cropped: bool, boxes: list[Box] | None = None) -> _Found:
@@ -171,6 +173,15 @@ class AgeEstimator:
 
     def _predict_batch(self, faces: list[FaceCrop]) -> ModelOutput:
         return self._backend.predict(np.stack([face.crop for face in faces]))
+
+
+def _refuse_after_fork() -> None:
+    """Fails at once in a forked process, where JAX would hang because its threads are gone."""
+    if _jax_started_in - {os.getpid()}:
+        raise UserError(
+            "This process was forked after a model was loaded, and JAX does not work after a fork. Load the model in "
+            "each worker instead: run gunicorn without --preload, or use multiprocessing's spawn or forkserver."
+        )
 
 
 def _checked(boxes: Iterable[Sequence[float]]) -> list[Box]:

@@ -43,7 +43,8 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
     """Writes the model to `out`, and returns its largest difference from JAX in years."""
 
     def estimate(arrays: Any, images: Images) -> Estimate:
-        return model.correction(model_with(model.architecture, Compute(), arrays).estimate(images), model.scale)
+        network = model_with(model.architecture, Compute(), arrays)
+        return model.correction(network.predict(images).estimate, model.architecture.scale)
 
     def outputs(images: Images) -> tuple[Any, ...]:
         raw = estimate(arrays, images)
@@ -98,7 +99,7 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
         "alignment": dataclasses.asdict(model.alignment),
         "ages": None if scale.groups else [scale.first, scale.last],
         "groups": model.groups,
-        "calibrated": model.calibration.calibrated_at_all_ages,
+        "calibrated": all(model.calibration.at(age).calibrated for age in scale.bins),
         "terms": _terms(model),
     }
 

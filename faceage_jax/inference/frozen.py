@@ -116,7 +116,7 @@ def progress_bar(pictures: int) -> tqdm.tqdm:
 
 @functools.cache
 def _frozen_part(architecture: Architecture, compute: Compute) -> Callable[[Arrays, Images], Any]:
-    return lambda arrays, images: model_with(architecture, compute, arrays, partly=True).frozen_part(images)
+    return lambda arrays, images: model_with(architecture, compute, arrays).frozen_part(images)
 
 
 def _digest(array: np.ndarray) -> str:

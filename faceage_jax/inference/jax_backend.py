@@ -7,7 +7,6 @@ import numpy as np
 
 from faceage_jax.distribution import ModelOutput
 from faceage_jax.faces.decode import Rgb
-from faceage_jax.inference import forks
 from faceage_jax.inference.answers import Explanation, TreePath
 from faceage_jax.models import target
 from faceage_jax.models.interface import Compute
@@ -23,7 +22,6 @@ PATHS_PER_TREE = 3
 
 class JaxBackend:
     def __init__(self, info: ModelInfo) -> None:
-        forks.note_jax_started()
         xla.take_memory_as_needed()
         self.model = model = info if isinstance(info, model_folder.SavedModel) else model_folder.load(info)
         self._arrays = jax.device_put(model.arrays)

@@ -33,4 +33,4 @@ class RowPredictor:
         self.prepare(rows)
         model = self._model
         output = predict_rows(model.architecture, self._arrays, self._pipeline, rows, model.compute)
-        return output._replace(estimate=model.correction(output.estimate, model.scale))
+        return output._replace(estimate=model.correction(output.estimate, model.architecture.scale))

@@ -15,18 +15,7 @@ from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.errors import UserError
 from faceage_jax.models import registry
 from faceage_jax.models.code_digest import code_digest
-from faceage_jax.models.interface import (
-    BackboneSpec,
-    Compute,
-    FeatureMap,
-    Features,
-    HeadSpec,
-    Keys,
-    Link,
-    Outputs,
-    fold_in,
-    follow,
-)
+from faceage_jax.models.interface import BackboneSpec, Compute, Features, HeadSpec, Keys, Link, Outputs, fold_in, follow
 from faceage_jax.models.layers.basic import Dense
 
 Images = UInt8[Array, "batch res res 3"]
@@ -44,7 +33,6 @@ class Architecture:
     flip_average: bool = False  # Estimate from the face and its mirror image.
     median: bool = False  # Answer with the distribution's median, not the head's own estimate.
     train_blocks: int | None = None  # Only so many of the backbone's last blocks learn. None is the whole backbone.
-    shift: float = 0.0  # Years added to every age. Only models that an earlier `faceage calibrate` wrote have it.
     # Hashes of the code of a user's parts. They count in equality, so that an edited part is compiled again.
     code: tuple[str, ...] = dataclasses.field(init=False, repr=False)
 
@@ -112,14 +100,13 @@ class AgeModel(nnx.Module):
         cut = 0 if blocks is None else len(links) - (blocks and blocks + 1)  # The pooling learns with the blocks.
         return links[:cut], links[cut:]
 
-    def _normalised(self, images: Images) -> FeatureMap:
-        return normalise(images, self.architecture.backbone).astype(self.dtype)
-
-    def estimate(self, images: Images | Frozen) -> Estimate:
-        """Returns ages in years, or for age groups the index of the most probable group."""
-        return self.predict(images).estimate
+    def _normalised(self, images: Images) -> Float[Array, "batch res res 3"]:
+        spec = self.architecture.backbone
+        mean, std = (255 * np.array([[[values]]], np.float32) for values in (spec.input_mean, spec.input_std))
+        return ((images.astype(jnp.float32) - mean) / std).astype(self.dtype)
 
     def predict(self, images: Images | Frozen) -> ModelOutput:
+        """Returns ages in years, or for age groups the index of the most probable group."""
         scale = self.architecture.scale
         if self.architecture.flip_average:
             # Each image sits next to its mirror, so the pair stays on one device.
@@ -134,10 +121,4 @@ class AgeModel(nnx.Module):
             age = distribution.likeliest_group(probabilities, scale, scale.groups).astype(jnp.float32)
         elif self.architecture.median:
             age = distribution.median(probabilities, scale)
-        shifted = distribution.shifted(Estimate(age, probabilities), self.architecture.shift, scale)
-        return ModelOutput(shifted, embedding.astype(jnp.float32))
-
-
-def normalise(images: Images, spec: BackboneSpec) -> FeatureMap:
-    mean, std = (255 * np.array([[[values]]], np.float32) for values in (spec.input_mean, spec.input_std))
-    return (images.astype(jnp.float32) - mean) / std
+        return ModelOutput(Estimate(age, probabilities), embedding.astype(jnp.float32))

@@ -31,13 +31,10 @@ def part_of(named: Mapping[str, Any], part: str) -> Arrays:
     return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
 
 
-def model_with(
-    architecture: Architecture, compute: Compute, arrays: Mapping[str, Any], partly: bool = False
-) -> AgeModel:
-    """Cheap enough to call while tracing. Frozen arrays may be left out, or with `partly` any, if they go unused."""
+def model_with(architecture: Architecture, compute: Compute, arrays: Mapping[str, Any]) -> AgeModel:
+    """Builds a model around the arrays, cheaply enough to do while tracing. Unused arrays may be left out."""
     graph, shapes = _structure(architecture, compute)
-    optional = _by_name(shapes).keys() if partly else frozen_names(architecture)
-    leaves = [arrays.get(name, shape) if name in optional else arrays[name] for name, shape in _by_name(shapes).items()]
+    leaves = [arrays.get(name, shape) for name, shape in _by_name(shapes).items()]
     return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
 
 

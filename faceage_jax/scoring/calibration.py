@@ -1,31 +1,24 @@
-"""Prediction intervals and P(age >= t), from a head's distribution and calibrated on validation data."""
+"""Calibrates prediction intervals, P(age >= t) and challenge ages on validation data."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.optimize
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.distribution import COVERAGE, Estimate, Spread, Years
-from faceage_jax.scoring import age_checks
 from faceage_jax.scoring.age_limits import AgeLimited
 from faceage_jax.scoring.uncertainty import People, effective_count
 
+ADULT = 18
+CHALLENGE_AGES = (18, 21, 25)  # An age check accepts a person whose estimate is at or above its challenge age.
 MIN_PEOPLE = 10  # A 90% conformal interval is undefined on fewer than nine independent errors.
-_PLAIN_SLOPE = 2.8  # About right for a head whose Gaussian is exact.
-
-
-class Evidence(NamedTuple):
-    """Validation photos, each estimated by weights that were neither trained nor chosen on its person."""
-
-    spread: Spread
-    labels: Ranges
-    people: People
-    named: bool = True  # Otherwise `people` only joins copies, and the count is of photos.
+_PLAIN_SLOPE = 2.8  # This is about right for a head whose Gaussian is exact.
+_TARGETS = (0.01, 0.05)  # The shares of minors that an age check may accept.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,35 +40,28 @@ class Calibration(AgeLimited):
         return dataclasses.replace(cls(**stored), ages=tuple(map(tuple, stored.get("ages", ()))), elsewhere=elsewhere)
 
     @classmethod
-    def fit(cls, evidence: Evidence, scale: AgeScale) -> Self:
+    def fit(cls, spread: Spread, labels: Ranges, people: People, scale: AgeScale, named: bool = True) -> Self:
+        """Fits to photos that were estimated by weights that were neither trained nor chosen on their people.
+
+        Unless the people are `named` by subject ids, the result counts photos in place of people.
+        """
         if scale.groups:
             return cls()
-        labels = evidence.labels
-        exact = labels[:, 0] == labels[:, 1]  # A range cannot show whether an interval holds the age.
-        spread, ages, people = (
-            Spread(*(part[exact] for part in evidence.spread)),
-            labels[exact, 0],
-            evidence.people[exact],
-        )
+        exact = labels[:, 0] == labels[:, 1]  # A range cannot show whether an interval contains the age.
+        ages, people = labels[exact, 0], people[exact]
         plain = cls(
-            people=len(np.unique(people)) if evidence.named else len(ages),
+            people=len(np.unique(people)) if named else len(ages),
             images=len(ages),
-            minors=int((labels[:, 1] < age_checks.ADULT).sum()),
-            challenge_ages=age_checks.challenge_ages(evidence.spread.age, labels),
+            minors=int((labels[:, 1] < ADULT).sum()),
+            challenge_ages=challenge_ages(spread.age, labels),
         )
         if len(np.unique(people)) < MIN_PEOPLE:
             return plain
+        spread = Spread(*(part[exact] for part in spread))
         slope, offset = _platt(_margins(spread, scale), ages, scale)
         return dataclasses.replace(
             plain, calibrated=True, stretch=_stretch(spread, ages, people), slope=slope, offset=offset
         )
-
-    @property
-    def calibrated_at_all_ages(self) -> bool:
-        return self.calibrated and (not self.elsewhere or self.elsewhere.calibrated_at_all_ages)
-
-    def is_calibrated(self, ages: Years) -> Bool[np.ndarray, " faces"]:
-        return self.for_each(ages, lambda layer: np.full(len(ages), layer.calibrated))
 
     def interval(self, estimate: Estimate, scale: AgeScale) -> tuple[Years, Years]:
         age, below, above = distribution.spread(estimate, scale)
@@ -99,6 +85,14 @@ class Calibration(AgeLimited):
             return xp.exp(-xp.logaddexp(0, -layer.slope * margins - layer.offset))
 
         return xp.concatenate([xp.ones_like(estimate.age)[:, None], self.for_each(estimate.age, chances)], axis=1)
+
+
+def challenge_ages(estimates: Years, labels: Ranges) -> dict[str, int]:
+    """Returns, for each target, the lowest whole age that should meet it, judging by these validation photos."""
+    of_minors = np.sort(estimates[labels[:, 1] < ADULT])
+    ranks = {str(share): math.ceil(round((len(of_minors) + 1) * (1 - share), 9)) for share in _TARGETS}
+    # With too few minors for a target, the result is the age that rejects all of them.
+    return {share: max(ADULT, int(of_minors[:rank][-1]) + 1) for share, rank in ranks.items() if len(of_minors)}
 
 
 def _stretch(spread: Spread, ages: Years, people: People) -> float:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from faceage_jax.distribution import COVERAGE
-from faceage_jax.scoring.age_checks import ADULT, CHALLENGE_AGES
+from faceage_jax.scoring.calibration import ADULT, CHALLENGE_AGES
 from faceage_jax.scoring.metrics import main_figure
 from faceage_jax.scoring.predictions import Predictions
 

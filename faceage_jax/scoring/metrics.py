@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from faceage_jax.data.leakage.graph import codes
-from faceage_jax.scoring.age_checks import ADULT, CHALLENGE_AGES
+from faceage_jax.scoring.calibration import ADULT, CHALLENGE_AGES
 from faceage_jax.scoring.predictions import CHECK_AGES, Predictions
 from faceage_jax.scoring.uncertainty import People, Scores, mae_interval, share_interval
 

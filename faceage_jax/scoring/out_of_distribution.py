@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse.linalg
 from jaxtyping import Bool, Float, Int
 
+from faceage_jax.data.leakage.graph import FOLDS, person_folds
 from faceage_jax.faces.quality import Quality
 from faceage_jax.scoring.age_limits import AgeLimited
 from faceage_jax.scoring.uncertainty import People
@@ -14,10 +15,11 @@ from faceage_jax.scoring.uncertainty import People
 Points = Float[np.ndarray, "faces width"]
 
 FALSE_ALARMS = 0.05  # The share of in-distribution faces that the check flags.
-TAIL = FALSE_ALARMS / 2  # For each of the two clouds.
+TAIL = FALSE_ALARMS / 2  # The share that each of the two Gaussians flags.
 WIDEST = 3.0  # The largest factor by which a poor face widens its interval.
 _POOR_SHARE = 0.02
-_LEAST_PHOTOS, _DIRECTIONS, _PARTS = 20, 8, 5
+_LEAST_PHOTOS, _DIRECTIONS = 20, 8
+_STORED_NAMES = ("mean", "deviation", "axes", "variances", "reach")  # The keys of a `Gaussian` in a model folder.
 
 
 class Gaussian(NamedTuple):
@@ -27,14 +29,14 @@ class Gaussian(NamedTuple):
     deviation: Float[np.ndarray, " width"]
     axes: Float[np.ndarray, "axes width"]
     variances: Float[np.ndarray, " axes+1"]  # Along each axis, then across them.
-    reach: Float[np.ndarray, " 1"]  # The distance threshold. A point beyond it is out of distribution.
+    threshold: Float[np.ndarray, " 1"]  # A point at a greater distance is out of distribution.
 
     @classmethod
-    def around(cls, points: Points, parts: Int[np.ndarray, " faces"]) -> Self:
-        """Fits the Gaussian, and sets its threshold by cross-validation over `parts`."""
-        held = [parts == part for part in np.unique(parts)]
-        distances = np.concatenate([cls.fit(points[~own]).distances(points[own]) for own in held])
-        return cls.fit(points)._replace(reach=np.quantile(distances, [1 - TAIL], method="higher"))
+    def cross_validated(cls, points: Points, folds: Int[np.ndarray, " faces"]) -> Self:
+        """Fits the Gaussian, and sets its threshold by cross-validation."""
+        held_out = [folds == fold for fold in np.unique(folds)]
+        distances = np.concatenate([cls.fit(points[~own]).distances(points[own]) for own in held_out])
+        return cls.fit(points)._replace(threshold=np.quantile(distances, [1 - TAIL], method="higher"))
 
     @classmethod
     def fit(cls, points: Points) -> Self:
@@ -55,6 +57,8 @@ class Gaussian(NamedTuple):
 
 
 class OodFeatures(NamedTuple):
+    """The two descriptions of faces that the check compares."""
+
     embeddings: Points
     thumbnails: Points
 
@@ -65,20 +69,19 @@ class OodRecord(AgeLimited):
 
     usual: Quality = Quality(0.43, 235)  # noqa: RUF009
     poor: Quality = Quality(0.23, 100)  # noqa: RUF009
-    gaussians: tuple[Gaussian, ...] = ()  # One for each of `Looks`.
+    gaussians: tuple[Gaussian, ...] = ()  # One for each field of `OodFeatures`, or none if there were too few photos.
 
     @classmethod
-    def fit(cls, looks: OodFeatures, qualities: list[Quality], people: People) -> Self:
-        distinct, numbers = np.unique(people, return_inverse=True)
-        if len(people) < _LEAST_PHOTOS or len(distinct) < _PARTS:
+    def fit(cls, features: OodFeatures, qualities: list[Quality], people: People) -> Self:
+        if len(people) < _LEAST_PHOTOS or len(np.unique(people)) < FOLDS:
             return cls()
         usual, poor = (Quality(*np.quantile(qualities, at, 0, method="lower").tolist()) for at in (0.5, _POOR_SHARE))
-        return cls(usual, poor, tuple(Gaussian.around(points, numbers % _PARTS) for points in looks))
+        return cls(usual, poor, tuple(Gaussian.cross_validated(points, person_folds(people)) for points in features))
 
     @classmethod
     def from_stored(cls, record: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str = "") -> Self:
         kinds = [prefix + kind for kind in OodFeatures._fields if f"{prefix}{kind}.mean" in arrays]
-        gaussians = tuple(Gaussian(*(arrays[f"{kind}.{name}"] for name in Gaussian._fields)) for kind in kinds)
+        gaussians = tuple(Gaussian(*(arrays[f"{kind}.{name}"] for name in _STORED_NAMES)) for kind in kinds)
         own = cls(Quality(**record["usual"]), Quality(**record["poor"]), gaussians)
         if "elsewhere" not in record:
             return own
@@ -91,18 +94,17 @@ class OodRecord(AgeLimited):
         arrays = {
             f"{prefix}{kind}.{name}": array.astype(np.float32)
             for kind, gaussian in zip(OodFeatures._fields, self.gaussians, strict=False)
-            for name, array in gaussian._asdict().items()
+            for name, array in zip(_STORED_NAMES, gaussian, strict=True)
         }
         if not self.elsewhere:
             return record, arrays
         elsewhere, more = self.elsewhere.to_stored(f"{prefix}elsewhere.")
         return record | {"ages": self.ages, "elsewhere": elsewhere}, arrays | more
 
-    def is_outlier(self, looks: OodFeatures) -> Bool[np.ndarray, " faces"]:
-        beyond = [
-            gaussian.distances(points) > gaussian.reach for gaussian, points in zip(self.gaussians, looks, strict=False)
-        ]
-        return np.any([np.zeros(len(looks.embeddings), bool), *beyond], axis=0)
+    def is_outlier(self, features: OodFeatures) -> Bool[np.ndarray, " faces"]:
+        pairs = zip(self.gaussians, features, strict=False)
+        beyond = [gaussian.distances(points) > gaussian.threshold for gaussian, points in pairs]
+        return np.any([np.zeros(len(features.embeddings), bool), *beyond], axis=0)
 
     def widening(self, quality: Quality) -> float:
         """Returns a heuristic factor for the interval of a face with unusually little detail or light."""

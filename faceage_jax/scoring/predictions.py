@@ -60,7 +60,7 @@ class Predictions:
             years["predicted_age"] = estimate.age
             years["low"], years["high"] = calibration.interval(estimate, scale)
             years |= {f"p_at_least_{age}": calibration.at_least(age, estimate, scale) for age in CHECK_AGES}
-            columns["calibrated"] = calibration.is_calibrated(estimate.age).astype(int)
+            columns["calibrated"] = np.array([calibration.at(age).calibrated for age in estimate.age], int)
         # Rounded before any metric is taken, so that the file reproduces the metrics exactly.
         columns |= {name: np.array(column, float).round(5) for name, column in years.items()}
         return cls(

@@ -9,7 +9,6 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from faceage_jax.ages import AgeScale
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.io import files, hub
@@ -18,7 +17,7 @@ from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names
 from faceage_jax.runtime.library_call import library_call
-from faceage_jax.stored import model_info, model_migrations
+from faceage_jax.stored import migrations, model_info
 from faceage_jax.stored.card import model_card
 from faceage_jax.stored.model_info import CARD, FORMAT_VERSION, OOD_ARRAYS, RECORD, SEEN, WEIGHTS, ModelInfo
 
@@ -39,16 +38,8 @@ class SavedModel(ModelInfo):
     base: Base | None = None
 
     @property
-    def res(self) -> int:
-        return self.architecture.res
-
-    @property
-    def scale(self) -> AgeScale:
-        return self.architecture.scale
-
-    @property
     def compute(self) -> Compute:
-        return Compute() if model_migrations.needs_float32(self.record["format_version"]) else precision.served()
+        return Compute() if migrations.needs_float32(self.record["format_version"]) else precision.served()
 
 
 def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, Any], card: str | None = None) -> None:
@@ -69,7 +60,7 @@ def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, A
         "familiar": familiar,
     }
     files.write_json(folder / SEEN, seen.to_json())
-    files.write_atomically(folder / CARD, card or model_card(metrics, model.scale, model.calibration))
+    files.write_atomically(folder / CARD, card or model_card(metrics, model.architecture.scale, model.calibration))
     files.write_json(folder / RECORD, record)  # Written last, because it marks the folder as a finished model.
 
 
@@ -78,7 +69,7 @@ def load(model: str | os.PathLike[str] | ModelInfo) -> SavedModel:
     """Loads a model that `model_info.load` can find, or the weights that belong to metadata that it has read."""
     info = model if isinstance(model, ModelInfo) else model_info.load(model)
     with files.parsing(path := info.locate(RECORD)):
-        architecture = Architecture.from_json(model_migrations.architecture(info.record["architecture"]))
+        architecture = Architecture.from_json(migrations.architecture(info.record["architecture"]))
         checksum = info.record["weights_sha256"]
         published = hub.Published(**info.record["base"]) if info.record["base"] else None
 

@@ -22,7 +22,7 @@ from faceage_jax.runtime.library_call import library_call
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.correction import Correction
 from faceage_jax.scoring.out_of_distribution import OodRecord
-from faceage_jax.stored import model_migrations
+from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 3
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
@@ -56,8 +56,8 @@ class ModelInfo:
         own, base, calibrated = self.record["weights_sha256"][:16], self.record["base"], None
         if "calibrated_on" in self.record["run"]:
             calibrated = [self.record["architecture"].get("shift", 0.0), self.calibration.stretch]
-        if self.correction.knots:
-            calibrated = [calibrated, dataclasses.asdict(self.correction)]
+        if self.record["correction"].get("knots"):
+            calibrated = [calibrated, self.record["correction"]]
         return files.fingerprint([own, base, calibrated]) if base or calibrated else own
 
     @property
@@ -83,7 +83,7 @@ class ModelInfo:
                 "Ask the person who trained the model for this file."
             )
         with files.parsing(path):
-            return Seen.from_json(model_migrations.seen_record(files.read_json(path), self.record["format_version"]))
+            return Seen.from_json(migrations.seen_record(files.read_json(path), self.record["format_version"]))
 
 
 @library_call()
@@ -93,7 +93,7 @@ def load(model: str | os.PathLike[str]) -> ModelInfo:
     stored = files.read_json(path := locate(RECORD))
     files.check_format(stored, FORMAT_VERSION, path)
     with files.parsing(path):
-        record = model_migrations.model_record(stored)
+        record = migrations.model_record(stored)
         familiar = record["familiar"] or {}
         arrays = checked_arrays(locate(OOD_ARRAYS), familiar["sha256"]) if "sha256" in familiar else {}
         return ModelInfo(
@@ -101,7 +101,7 @@ def load(model: str | os.PathLike[str]) -> ModelInfo:
             Calibration.from_json(record["calibration"]),
             AgeScale.from_json(record["architecture"]["scale"]).groups or tuple(record["groups"]),
             OodRecord.from_stored(familiar, arrays) if familiar else OodRecord(),
-            Correction(**{name: tuple(map(float, values)) for name, values in record["correction"].items()}),
+            migrations.correction(record),
             record,
             locate,
         )

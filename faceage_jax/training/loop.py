@@ -18,7 +18,7 @@ from faceage_jax.distributed import hosts, mesh
 from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import Preempted, UserError
-from faceage_jax.inference.batched import estimate_rows, over_rows
+from faceage_jax.inference.batched import over_rows, predict_rows
 from faceage_jax.models.weights import Arrays, Weights, blank_model
 from faceage_jax.runtime import allocator
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
@@ -180,7 +180,7 @@ class _Loop:
     def _validate(self) -> Estimate:
         job = self.job
         with self.monitor.timing("validation"):
-            estimate = estimate_rows(job.steps.architecture, self.state.weights.merged(), job.pipeline, job.val)
+            estimate = predict_rows(job.steps.architecture, self.state.weights.merged(), job.pipeline, job.val).estimate
             self._require_finite("A validation estimate", estimate.probabilities)
             error = job.validation_misses(estimate).mean()
             plateau = self.compiled.after_validation(self.state.plateau, mesh.replicate(np.float32(error)))

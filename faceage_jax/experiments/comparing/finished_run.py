@@ -17,11 +17,10 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.experiments.setup.identity import but_for_the_seed
 from faceage_jax.io import files, spreadsheet
-from faceage_jax.scoring import results
 from faceage_jax.scoring.metrics import main_figure
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.scoring.uncertainty import People, Values
-from faceage_jax.stored import metrics_migrations
+from faceage_jax.stored import results
 
 _RESTORE = "Restore it from a copy, or repeat the run in another workdir."
 _TOLERANCE = 1e-3  # Between the score of predictions.csv and the one in metrics.json.
@@ -59,13 +58,12 @@ class FinishedRun:
                 raise UserError(
                     f"The run in {workdir} has no test score. If runtime.score_test was off, repeat it with that on."
                 )
-            metrics = metrics_migrations.scored_run(metrics)
             run, test = metrics["run"], metrics["test"]
             seed, figure = run["seed"], main_figure(test)
             count, people_count, stated = test["count"], test["people"], float(test[figure])
             about = {"covers": metrics["covers"], **{key: run[key] for key in ("dataset", "synthetic", "model")}}
         settings = but_for_the_seed(identity) | {key: run[key] for key in ("dtype", "accumulate")}
-        if "scored_model" in settings and run["settings"] and "calibrated_on" not in run:
+        if "scored_model" in settings and run.get("settings") and "calibrated_on" not in run:
             settings["scored_model"] = run["settings"]  # So that the scores of several seeds' models form a group.
 
         rows, subjects, scores = _read_predictions(path := workdir / results.PREDICTIONS, figure)

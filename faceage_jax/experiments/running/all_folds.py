@@ -14,8 +14,7 @@ from faceage_jax.experiments.setup import step_cost
 from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.io import files
-from faceage_jax.scoring import results
-from faceage_jax.stored import estimates_file
+from faceage_jax.stored import estimates_file, results
 from faceage_jax.training.monitor import Callback, labelled
 
 log = logging.getLogger(__name__)

@@ -20,11 +20,10 @@ from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.inference.batched import predict_rows
 from faceage_jax.io import files
 from faceage_jax.models.weights import Arrays, frozen_names
-from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import score
 from faceage_jax.scoring.predictions import Predictions
-from faceage_jax.stored import estimates_file, model_folder, model_info, split_file
+from faceage_jax.stored import estimates_file, model_folder, model_info, results, split_file
 from faceage_jax.stored.estimates_file import Estimates
 from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.monitor import Callback

@@ -10,10 +10,9 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.io import files
-from faceage_jax.scoring import results
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.predictions import Predictions
-from faceage_jax.stored import estimates_file, split_file
+from faceage_jax.stored import estimates_file, results, split_file
 from faceage_jax.stored.estimates_file import Estimates
 
 _ENOUGH_PEOPLE = 100

@@ -19,13 +19,11 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments.running import ood_check
 from faceage_jax.inference.row_predictor import RowPredictor
 from faceage_jax.io import files
-from faceage_jax.scoring import results
-from faceage_jax.scoring.age_checks import ADULT
 from faceage_jax.scoring.age_limits import Spans
-from faceage_jax.scoring.calibration import MIN_PEOPLE, Calibration, Evidence
+from faceage_jax.scoring.calibration import ADULT, MIN_PEOPLE, Calibration
 from faceage_jax.scoring.correction import Correction, covered_spans
 from faceage_jax.scoring.uncertainty import People
-from faceage_jax.stored import card, model_folder
+from faceage_jax.stored import card, model_folder, results
 from faceage_jax.stored.model_info import ModelInfo
 
 _FOLDS = 5
@@ -84,7 +82,7 @@ def refit(
     for own in (people % _FOLDS == fold for fold in range(_FOLDS)):
         held_out[own] = Correction.fit(estimates[~own], ages[~own], people[~own], spans).corrected(estimates[own])
     held_out = held_out.clip(scale.first, scale.last)
-    calibration = Calibration.fit(Evidence(spread._replace(age=held_out), np.c_[ages, ages], people), scale)
+    calibration = Calibration.fit(spread._replace(age=held_out), np.c_[ages, ages], people, scale)
     if len(np.unique(people[(ages >= _TEENAGER) & (ages < ADULT)])) < MIN_PEOPLE:
         # Teenagers decide a challenge age. Small children alone would make any age look safe.
         kept = {

@@ -23,7 +23,7 @@ from faceage_jax.experiments.setup.starting_point import StartingPoint
 from faceage_jax.inference.frozen import FrozenFeatures
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Weights, blank_model
-from faceage_jax.scoring.calibration import Calibration, Evidence
+from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored.estimates_file import Estimates
 from faceage_jax.stored.model_folder import SavedModel
@@ -96,8 +96,7 @@ class Plan:
 
     def calibration(self, rows: Indices, spread: Float[np.ndarray, "3 rows"]) -> Calibration:
         people, named = self.protocol.graph.person[rows], self.protocol.has_subjects
-        evidence = Evidence(Spread(*spread), self.dataset.labels[rows], people, named)
-        return Calibration.fit(evidence, self.architecture.scale)
+        return Calibration.fit(Spread(*spread), self.dataset.labels[rows], people, self.architecture.scale, named)
 
     def predictions(self, estimates: Estimates, calibration: Calibration, fold: int) -> Predictions | None:
         rows, estimate = estimates.test_rows, Estimate(estimates.test_age, estimates.test_probabilities)

@@ -13,7 +13,7 @@ from faceage_jax.distributed import hlo, mesh
 from faceage_jax.experiments.setup.machine import Machine
 from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.models import target
-from faceage_jax.scoring import results
+from faceage_jax.stored import results
 from faceage_jax.training.step import Steps, compiled
 
 _MANY_IMAGES = 20_000  # None of our models takes a day for fewer, so their time is not estimated.

@@ -12,10 +12,10 @@ from faceage_jax.data import protocols
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Split
 from faceage_jax.io import files
-from faceage_jax.scoring import migrations
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import age_check_errors, score
 from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 1
 METRICS, PREDICTIONS, REPORT = "metrics.json", "predictions.csv", "report.html"
