@@ -122,14 +122,14 @@ def greys(*levels):
 
 def spans(source):
     tracklets = tracking.tracklets(video.frames_of(source), GreyFaces())
-    return [(round(tracklet.path[0][0], 2), round(tracklet.path[-1][0], 2)) for tracklet in tracklets]
+    return [(round(one.path[0][0], 2), round(one.path[-1][0], 2), len(one.kept)) for one in tracklets]
 
 
 def test_held_frames_give_the_tracks_of_a_constant_rate_and_keep_their_length_when_drawn(tmp_path):
     constant = write_video(tmp_path / "constant.mp4", greys(0, *[100] * 99, *[200] * 100))
     held = write_video(tmp_path / "held.mp4", greys(0, 100, 200), ticks=[0, 1, 100], durations=[1, 99, 100])
-    assert spans(constant) == [(0, 0), (0.2, 9.8), (10, 19.8)]
-    assert spans(held) == [(0, 0), (0.1, 9.8), (10, 19.8)]
+    assert spans(constant) == [(0, 0, 1), (0.2, 9.8, 5), (10, 19.8, 5)]
+    assert spans(held) == [(0, 0, 1), (0.1, 9.8, 5), (10, 19.8, 5)]
     annotate.copy_into(PictureFolder(tmp_path / "drawn"), Outcome(str(held), video=True))
     drawn = video.frames_of(tmp_path / "drawn/held.mp4")
     assert [frame.duration for frame in drawn] == pytest.approx([0.1, 9.9, 10])
@@ -141,7 +141,7 @@ def test_joined_clips_follow_one_another_whatever_their_timestamps(tmp_path, cap
         write_video(tmp_path / "part.ts", greys(level) * 30, ticks=range(start, start + 30)).read_bytes()
         for level, start in ((100, first), (200, second))
     ]
-    assert spans(b"".join(clips)) == [(0, 2.8), (3, 5.8)]
+    assert spans(b"".join(clips)) == [(0, 2.8, 5), (3, 5.8, 5)]
     assert not caplog.text
 
 
@@ -262,7 +262,7 @@ def test_people_who_cross_keep_their_own_tracks(estimator, people):
     assert {tuple(set(own)) for own in moves} == {(1,), (-1,)}  # A swap would turn both back.
 
 
-def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
+def test_a_long_track_keeps_a_few_good_detections_from_all_over_it():
     class OneFace:
         def every_face(self, photo, quick):
             crop = np.indices((112, 112, 3)).sum(0).astype(np.uint8)
@@ -277,5 +277,5 @@ def test_a_long_trail_keeps_a_few_good_sightings_from_all_over_it():
     (tracklet,) = tracking.tracklets((video.Frame(at / 5, lambda: None) for at in range(500)), OneFace())
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
     assert peak < 50 * tracklet.last.crop.nbytes
-    assert [sighting.skip_reason for _, sighting in tracklet.kept] == [None] * tracking.KEPT
+    assert [detection.skip_reason for _, detection in tracklet.kept] == [None] * tracking.KEPT
     assert np.ptp([second for second, _ in tracklet.kept]) > 50

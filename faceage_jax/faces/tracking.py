@@ -39,68 +39,69 @@ class Tracklet:
             return None
         return max(filter(None, self.reasons), key=self.reasons.__getitem__)
 
-    def add(self, second: float, until: float, sighting: FaceCrop) -> None:
-        """Adds a detection. Of the two kept ones closest in time the worse is dropped, so the rest span the track."""
-        self.change += 0.3 * (_change(self.last, sighting) - self.change) * bool(self.path)
-        self.last, self.last_searched = sighting, second
-        self.reasons[sighting.skip_reason] += 1 + round((until - second) / SEARCH_INTERVAL)
-        self.path += [(time, *sighting.box.xywh) for time in sorted({second, until})]
-        self.kept.append((second, sighting))
-        if len(self.kept) > KEPT:
-            skip_reason = [at for at, (_, kept) in enumerate(self.kept) if kept.skip_reason]
+    def add(self, second: float, until: float, detection: FaceCrop) -> None:
+        """Adds a detection. In a frame that stays on screen, it stands for every search from `second` to `until`."""
+        searches = 1 + round((until - second) / SEARCH_INTERVAL)
+        self.change += 0.3 * (_change(self.last, detection) - self.change) * bool(self.path)
+        self.last, self.last_searched = detection, second
+        self.reasons[detection.skip_reason] += searches
+        self.path += [(time, *detection.box.xywh) for time in sorted({second, until})]
+        self.kept += [(time, detection) for time in np.linspace(second, until, min(searches, KEPT)).tolist()]
+        while len(self.kept) > KEPT:  # Of the two closest in time the worse is dropped, so the rest span the track.
+            skipped = [at for at, (_, kept) in enumerate(self.kept) if kept.skip_reason]
             quality = [kept.quality.detail + 5 * (kept.score or 0) for _, kept in self.kept]
             closest = int(np.diff([time for time, _ in self.kept]).argmin())
-            del self.kept[min(skip_reason or (closest, closest + 1), key=quality.__getitem__)]
+            del self.kept[min(skipped or (closest, closest + 1), key=quality.__getitem__)]
 
-    def distance(self, second: float, sighting: FaceCrop) -> float:
+    def distance(self, second: float, detection: FaceCrop) -> float:
         """The cost of matching a detection to this track. It is infinite for another person."""
-        size, new_size = max(1, self.last.box.size), max(1, sighting.box.size)
-        moved = math.dist(self.last.box.centre, sighting.box.centre) / size
+        size, new_size = max(1, self.last.box.size), max(1, detection.box.size)
+        moved = math.dist(self.last.box.centre, detection.box.centre) / size
         if moved > min(1 + _MAX_SPEED * (second - self.last_searched), _MAX_STEP) or not 0.5 < size / new_size < 2:
             return math.inf
-        change = _change(self.last, sighting)
+        change = _change(self.last, detection)
         return moved + 10 * change if change < min(_LEAST_CHANGE + 4 * self.change, _MOST_CHANGE) else math.inf
 
 
 def tracklets(frames: Iterable[Frame], cropper: FaceCropper) -> Iterator[Tracklet]:
     """Yields each face's track as soon as it ends."""
     live: list[Tracklet] = []
-    glanced = searched = -math.inf
+    last_search = last_full_search = -math.inf
     for second, pixels, duration in frames:
-        if max(second - glanced, duration) < SEARCH_INTERVAL - 1e-3:
+        if max(second - last_search, duration) < SEARCH_INTERVAL - 1e-3:
             continue
         # A frame that stays on screen is searched once, and stands for every search until it goes.
-        glanced = round(second + duration - SEARCH_INTERVAL, 6) if duration > 2 * SEARCH_INTERVAL else second
-        quick = glanced - searched < _FULL_SEARCH - 1e-3
-        searched = searched if quick else glanced
-        _extend(live, second, glanced, cropper.every_face(Decoded(pixels()), quick))
-        for tracklet in [tracklet for tracklet in live if glanced - tracklet.path[-1][0] > _MAX_UNSEEN]:
+        last_search = round(second + duration - SEARCH_INTERVAL, 6) if duration > 2 * SEARCH_INTERVAL else second
+        quick = last_search - last_full_search < _FULL_SEARCH - 1e-3
+        last_full_search = last_full_search if quick else last_search
+        _extend(live, second, last_search, cropper.every_face(Decoded(pixels()), quick))
+        for tracklet in [tracklet for tracklet in live if last_search - tracklet.path[-1][0] > _MAX_UNSEEN]:
             live.remove(tracklet)
             yield tracklet
     yield from live
 
 
-def _extend(live: list[Tracklet], second: float, until: float, sightings: list[FaceCrop]) -> None:
+def _extend(live: list[Tracklet], second: float, until: float, detections: list[FaceCrop]) -> None:
     pairs = [
-        (tracklet.distance(second, sighting), tracklet, at)
+        (tracklet.distance(second, detection), tracklet, at)
         for tracklet in live
-        for at, sighting in enumerate(sightings)
+        for at, detection in enumerate(detections)
     ]
     owners: dict[int, Tracklet] = {}
     for distance, tracklet, at in sorted(pairs, key=lambda pair: pair[0]):
         if distance < math.inf and at not in owners and tracklet not in owners.values():
             owners[at] = tracklet
-    for at, sighting in enumerate(sightings):
+    for at, detection in enumerate(detections):
         if at not in owners:
-            live.append(owners.setdefault(at, Tracklet(sighting)))
-        owners[at].add(second, until, sighting)
+            live.append(owners.setdefault(at, Tracklet(detection)))
+        owners[at].add(second, until, detection)
 
 
 def _change(one: FaceCrop, other: FaceCrop) -> float:
     return 1 - float(_appearance(one) @ _appearance(other))
 
 
-def _appearance(sighting: FaceCrop) -> Float[np.ndarray, " values"]:
-    small = cv2.resize(sighting.crop, (14, 14), interpolation=cv2.INTER_AREA).astype(np.float32)
+def _appearance(detection: FaceCrop) -> Float[np.ndarray, " values"]:
+    small = cv2.resize(detection.crop, (14, 14), interpolation=cv2.INTER_AREA).astype(np.float32)
     centred = (small - small.mean((0, 1), keepdims=True)).ravel()
     return centred / (np.linalg.norm(centred) + 1e-6)
