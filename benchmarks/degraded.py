@@ -12,8 +12,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from faceage_jax.data import degrade
-from faceage_jax.data.dataset import Dataset, data_root, open_dataset
+from faceage_jax.data import augment
+from faceage_jax.data.dataset import Dataset, data_root
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.distributed import mesh
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.inference.batched import host_pipeline, predict_rows
@@ -21,7 +22,7 @@ from faceage_jax.runtime import allocator, xla
 from faceage_jax.stored import model_folder
 
 Wear = Callable[[Rgb, np.random.Generator], Rgb]
-WEAR: list[Wear] = [degrade.low_resolution, degrade.blurred, degrade.compressed, degrade.darkened, degrade.sepia]
+WEAR: list[Wear] = [augment.low_resolution, augment.blurred, augment.compressed, augment.darkened, augment.sepia]
 
 
 def cell(model: model_folder.SavedModel, dataset: Dataset, wear: Wear | None = None, count: int | None = None) -> str:

@@ -18,10 +18,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from scipy import special
 
-from faceage_jax.data.dataset import Dataset, open_dataset
+from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE, SIZE
 from faceage_jax.data.leakage.search import Hashes, distance, near_pairs
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.data_prep.prepare import prepare
 from faceage_jax.faces.decode import read_photo
 

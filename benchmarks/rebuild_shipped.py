@@ -21,9 +21,10 @@ from jaxtyping import Float
 
 from faceage_jax import distribution
 from faceage_jax.ages import OLDEST, AgeScale
-from faceage_jax.data.dataset import Dataset, data_root, open_dataset
+from faceage_jax.data.dataset import Dataset, data_root
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.experiments.running import ood_check
 from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config

@@ -18,7 +18,8 @@ import pillow_heif
 from PIL import Image
 
 from faceage_jax import AgeEstimator, Face
-from faceage_jax.data.dataset import data_root, open_dataset
+from faceage_jax.data.dataset import data_root
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.experiments.running.score_model import split_for
 from faceage_jax.faces.align import similarity
 from faceage_jax.faces.decode import Rgb, read_photo

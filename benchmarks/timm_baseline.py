@@ -14,10 +14,11 @@ import numpy as np
 import timm
 import torch
 
-from faceage_jax.data.dataset import data_root, open_dataset
+from faceage_jax.data.dataset import data_root
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Protocol
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.runtime import allocator
 from faceage_jax.scoring.uncertainty import mae_interval
 

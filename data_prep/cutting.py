@@ -8,10 +8,10 @@ from faceage_jax.data import shards
 from faceage_jax.data.dataset import Description, Row
 from faceage_jax.data.leakage.perceptual_hash import BLANK, FACE_HASHES, PHOTO, SCENE, photo_hash
 from faceage_jax.data_prep.source import BadLabel, Photo, Problem
-from faceage_jax.faces import choose, decode, quality
+from faceage_jax.faces import decode, quality
 from faceage_jax.faces.align import Landmarks
 from faceage_jax.faces.box import Box
-from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.detect import Detector, clearly_dominant, most_central
 
 _SMALL_FACE = 0.16  # The distance between the eyes, as a share of the photo's side.
 
@@ -32,7 +32,7 @@ class Cutter:
             with decode.decoded(photo.file, reduce=not photo.box and photo.landmarks is None) as (pixels, _):
                 return self._cut(photo, pixels)
         except (decode.UnreadablePhoto, BadLabel) as error:
-            return Problem(photo.where, photo.row.path, str(error))
+            return photo.left_out(str(error))
 
     def _cut(self, photo: Photo, pixels: decode.Rgb) -> Cut:
         alignment, row, landmarks = self.description.alignment, photo.row, None
@@ -49,9 +49,9 @@ class Cutter:
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
         assert self.detector
         box = photo.box
-        found = choose.faces_in_box(self.detector, pixels, box) if box else self.detector.main_faces(pixels)
+        found = self.detector.faces_in_box(pixels, box) if box else self.detector.main_faces(pixels)
         if self.description.public:  # A published test part never shrinks.
-            return choose.most_central(found, pixels).landmarks if found else None
+            return most_central(found, pixels).landmarks if found else None
         if not found and box:
             raise BadLabel("no face found in the box (boxes are in pixels, after the EXIF rotation)")
         if not found:
@@ -59,9 +59,9 @@ class Cutter:
         if not (faces := [face for face in found if face.human]):
             raise BadLabel(quality.NOT_HUMAN)
         if box:
-            face = choose.clearly_dominant(faces, lambda face: face.box.iou(box))
+            face = clearly_dominant(faces, lambda face: face.box.iou(box))
         else:
-            face = faces[0] if photo.row.age is None else choose.clearly_dominant(faces)
+            face = faces[0] if photo.row.age is None else clearly_dominant(faces)
         if face is None:
             raise BadLabel(f"ambiguous ({len(faces)} faces of similar size; crop the photo, or give the face's box)")
         return face.landmarks

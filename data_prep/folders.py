@@ -10,16 +10,16 @@ from faceage_jax.data_prep import columns, labels, own_photos
 from faceage_jax.data_prep.source import Source, files_under, printable
 from faceage_jax.data_prep.table import Line
 from faceage_jax.errors import UserError
-from faceage_jax.faces.listing import is_photo, passed_over
+from faceage_jax.faces.listing import is_photo, note_on_other_files
 
 _EXPECTED = "a folder for each age or range, such as 34/ or 25-34/"
 
 
 def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = False) -> Source:
-    found = files_under(folder, _EXPECTED)
+    found = files_under(folder)
     paths = [file.relative_to(folder) for file in found if is_photo(file)]
     if not paths:
-        raise UserError(f"{folder} holds no photo. Name a folder with {_EXPECTED}.")
+        raise UserError(f"{folder} is not a folder of photos. Name a folder with {_EXPECTED}.")
     depths = itertools.zip_longest(*(map(printable, path.parent.parts) for path in paths), fillvalue="")
     levels = {f"folder{depth}": names for depth, names in enumerate(depths, start=1)}
     given = {"path": "path", **(given or {})}
@@ -50,8 +50,8 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
         levels[given["age"]] = tuple(map(_without_underscores, levels[given["age"]]))
     rows = zip(map(Path.as_posix, paths), *levels.values(), strict=True)
     lines = [Line("", dict(zip(("path", *levels), cells, strict=True)), "") for cells in rows]
-    source = own_photos.read("folders", folder, folder, lines, given, unlabelled)
-    source.notes.extend(filter(None, [passed_over(found)]))
+    source = own_photos.from_lines("folders", folder, lines, given, unlabelled)
+    source.notes.extend(filter(None, [note_on_other_files(found)]))
     del source.columns["path"]
     return source
 

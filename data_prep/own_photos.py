@@ -1,8 +1,9 @@
-"""A user's own photos: turns the lines of a table, or the names of folders, into labelled rows."""
+"""Turns a user's own table, or the names of a user's folders, into labelled photos."""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import posixpath
 import re
@@ -12,29 +13,45 @@ from pathlib import Path
 from faceage_jax import wording
 from faceage_jax.data import subjects
 from faceage_jax.data.dataset import Description, Row
-from faceage_jax.data_prep import columns, dates, labels
+from faceage_jax.data_prep import columns, labels
 from faceage_jax.data_prep.source import BadLabel, Photo, Source
-from faceage_jax.data_prep.table import Line
+from faceage_jax.data_prep.table import Line, read_table
 from faceage_jax.errors import UserError
+from faceage_jax.faces import listing
 from faceage_jax.faces.box import Box
-from faceage_jax.faces.listing import Finder
 
 _SMALLEST_BOX = 4  # Pixels.
 
 
-def read(kind: str, origin: Path, root: Path, lines: Sequence[Line], given: columns.Roles, unlabelled: bool) -> Source:
-    """Reads `lines`, whose paths are relative to `root`. `origin` is the table or folder that the user named."""
+def from_table(table: Path, given: columns.Roles | None = None, unlabelled: bool = False) -> Source:
+    if table.is_dir():
+        raise UserError(f"{table} is a folder. Pass the path of the table, or use `faceage prepare folders`.")
+    given = given or {}
+    required = {given.get(role) or role: role for role in (("path",) if unlabelled else ("path", "age"))}
+
+    def serves_as(name: str, wanted: str) -> bool:
+        role = required[wanted]
+        return columns.could_be(name, role, given) or (role == "age" and columns.could_be(name, "born", given))
+
+    remedy = "Name the columns, as in --columns=path=filename,age=years, or pass --unlabelled if there are no ages."
+    lines = list(read_table(table, tuple(required), serves_as, remedy))
+    return from_lines("csv", table, lines, given, unlabelled)
+
+
+def from_lines(kind: str, origin: Path, lines: Sequence[Line], given: columns.Roles, unlabelled: bool) -> Source:
+    """Reads the lines of `origin`, which is the table or the folder that the user named."""
     if not lines:
         raise UserError(f"{origin} lists no photo. Nothing was stored.")
     table = {name: [line.cells[name] for line in lines if not line.fault] for name in lines[0].cells}
     roles = columns.assign(origin, table, given, unlabelled)
     if "age" in roles and "age" not in given:
-        _refuse_ages_unlike_the_dates(origin, table, roles["age"], given)
+        _check_ages_against_dates(origin, table, roles["age"], given)
     # A column named age or subject that has no role was declined by the user.
     others = [name for name in sorted(table) if name not in (*roles.values(), "age", "subject")]
     spellings = {name: _commonest_spellings(table[name]) for name in others if any(table[name])}
-    calendar = dates.Calendar(cell for role in ("born", "taken") if role in roles for cell in table[roles[role]])
-    ages, finder = labels.readable(table[roles["age"]] if "age" in roles else ()), Finder()
+    calendar = labels.Calendar(cell for role in ("born", "taken") if role in roles for cell in table[roles[role]])
+    ages = labels.readable(table[roles["age"]] if "age" in roles else ())
+    root, entries = origin.parent if kind == "csv" else origin, functools.cache(listing.by_name_key)
 
     source = Source(Description(kind, "official" if roles.keys() & {"split", "fold"} else "holdout", public=False))
     source.columns = {name: "group" if name in spellings else "unused" for name in table}
@@ -42,15 +59,22 @@ def read(kind: str, origin: Path, root: Path, lines: Sequence[Line], given: colu
     for line in lines:
         cells = {role: line.cells[name] for role, name in roles.items()}
         path = cells["path"].replace("\\", "/") if kind == "csv" else cells["path"]
-        with source.leaving_out_if_bad(line.where, path):
+        part = columns.PARTS.get(cells.get("split", "").casefold(), "")
+        with source.leaving_out_if_bad(line.where, path, tested=part == "test" or "fold" in cells):
             if line.fault or not path:
                 raise BadLabel(line.fault or "no path")
-            label = labels.parse_label(cells["age"], ages) if "age" in cells else (None, None)
+            age, age_to = labels.parse_label(cells["age"], ages) if "age" in cells else (None, None)
             if "born" in cells:
-                label = calendar.age(cells["born"], cells["taken"], f"{line.where} of {origin}"), None
+                age = calendar.age(cells["born"], cells["taken"], f"{line.where} of {origin}")
+            if "subject" in cells and subjects.names_nobody(cells["subject"]):
+                raise BadLabel(f"no subject ({cells['subject']!r} could be anyone, on either side of a split)")
+            if "split" in cells and not part:
+                raise BadLabel(f"split is not train, val or test ({cells['split']!r}; --columns=split= ignores it)")
             groups = {name: spellings[name][line.cells[name].casefold()] for name in spellings}
-            row = _row(posixpath.normpath(path), cells, groups, *label)
-            file, *rivals = finder.matches(root / path) or [root / path]
+            row = Row(
+                posixpath.normpath(path), age, cells.get("subject", ""), part, _fold(cells), groups, age_to=age_to
+            )
+            file, *rivals = listing.matching_paths(root / path, entries) or [root / path]
             if rivals:
                 raise BadLabel(f"the path fits several files ({file} and {rivals[0]}; match its letter case)")
             source.photos.append(Photo(file, row, line.where, box=_box(cells)))
@@ -59,7 +83,8 @@ def read(kind: str, origin: Path, root: Path, lines: Sequence[Line], given: colu
     if "fold" in roles and len({photo.row.fold for photo in source.photos}) == 1:
         raise UserError(f"{origin} has one fold, which leaves nothing to train on. Ignore it with --columns=fold=.")
     age_groups = labels.age_groups((photo.row.age, photo.row.age_to) for photo in source.photos)
-    return dataclasses.replace(source, description=dataclasses.replace(source.description, groups=age_groups))
+    source.description = dataclasses.replace(source.description, groups=age_groups)
+    return source
 
 
 def _commonest_spellings(cells: Sequence[str]) -> dict[str, str]:
@@ -68,16 +93,11 @@ def _commonest_spellings(cells: Sequence[str]) -> dict[str, str]:
     return {cell.casefold(): cell for cell in sorted(counts, key=lambda cell: (counts[cell], cell))}
 
 
-def _row(path: str, cells: dict[str, str], groups: dict[str, str], age: float | None, age_to: float | None) -> Row:
-    if "subject" in cells and subjects.names_nobody(cells["subject"]):
-        raise BadLabel(f"no subject ({cells['subject']!r} could be anyone, on either side of a split)")
-    part = columns.PARTS.get(cells.get("split", "").casefold(), "")
-    if "split" in cells and not part:
-        raise BadLabel(f"split is not train, val or test ({cells['split']!r}; --columns=split= ignores the column)")
+def _fold(cells: dict[str, str]) -> int | None:
     fold = re.fullmatch(r"(?:fold[-_ ]?)?([0-9]{1,9})(?:[.,]0+)?", cells.get("fold", "").casefold())
     if "fold" in cells and not fold:
         raise BadLabel(f"fold is not a whole number ({cells['fold']!r}; --columns=fold= ignores the column)")
-    return Row(path, age, cells.get("subject", ""), part, int(fold[1]) if fold else None, groups, age_to=age_to)
+    return int(fold[1]) if fold else None
 
 
 def _box(cells: dict[str, str]) -> Box | None:
@@ -94,21 +114,21 @@ def _box(cells: dict[str, str]) -> Box | None:
     return box
 
 
-def _refuse_ages_unlike_the_dates(origin: Path, table: dict[str, list[str]], age: str, given: columns.Roles) -> None:
+def _check_ages_against_dates(origin: Path, table: dict[str, list[str]], age: str, given: columns.Roles) -> None:
     """Checks a sample of the ages against the dates. The column may hold codes, or each person's age today."""
     born, taken = ([name for name in table if columns.could_be(name, role, given)] for role in ("born", "taken"))
     if not born or not taken:
         return
     sample = list(zip(table[age], table[born[0]], table[taken[0]], strict=True))[:: 1 + len(table[age]) // 500]
-    calendar, is_outlier = dates.Calendar(cell for row in sample for cell in row[1:]), []
+    calendar, outliers = labels.Calendar(cell for row in sample for cell in row[1:]), []
     for label, birth, capture in sample:
         with contextlib.suppress(BadLabel, UserError):
             (low, high), years = labels.parse_label(label), calendar.age(birth, capture)
             if not low - 2 < years < (high or low) + 2:
-                is_outlier.append(f"{label} where the dates give {years:g}")
-    if len(is_outlier) > len(sample) / 10:
+                outliers.append(f"{label} where the dates give {years:g}")
+    if len(outliers) > len(sample) / 10:
         raise UserError(
-            f"In {origin}, the column {age!r} disagrees with the dates: it says {is_outlier[0]}, for example. "
+            f"In {origin}, the column {age!r} disagrees with the dates: it says {outliers[0]}, for example. "
             f"Choose with --columns='age={age}' or --columns='born={born[0]},taken={taken[0]}'."
         )
 

@@ -1,7 +1,6 @@
 """Checks the arguments of `faceage prepare` and `faceage_jax.prepare`, and runs the reader."""
 
 import dataclasses
-import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from faceage_jax.data import dataset, demo
-from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, own_table, utkface
+from faceage_jax.data_prep import folders, own_photos, public_sets
 from faceage_jax.data_prep.columns import checked
 from faceage_jax.data_prep.source import printable
 from faceage_jax.data_prep.store import store
@@ -20,16 +19,7 @@ from faceage_jax.runtime.library_call import library_call
 
 AnyPath = str | os.PathLike[str]
 
-OWN_READERS = {"csv": own_table.read, "folders": folders.read}
-PUBLIC_READERS = {
-    "fgnet": fgnet.read,
-    "morph2": morph2.read,
-    "adience": adience.read,
-    "cacd": cacd.read,
-    "utkface": utkface.read,
-    "fairface": fairface.read,
-    "agedb": agedb.read,
-}
+OWN_READERS = {"csv": own_photos.from_table, "folders": folders.read}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,22 +46,19 @@ def prepare(
 
     `columns` maps roles to column names. A name of None means that no column has that role.
     """
-    kinds, given = [*OWN_READERS, *PUBLIC_READERS], checked(columns)
+    kinds, given = [*OWN_READERS, *public_sets.READERS], checked(columns)
     if kind not in kinds:
         raise UserError(f"There is no kind {kind!r}. Choose from {', '.join(kinds)}.")
-    if kind in PUBLIC_READERS and (given or unlabelled):
+    if kind in public_sets.READERS and (given or unlabelled):
         raise UserError(f"{kind} has its own labels. --columns and --unlabelled are for the kinds csv and folders.")
     if given.get("path") == "" or (unlabelled and any(map(given.get, ("age", "born", "taken")))):
         raise UserError("--columns must keep a path column, and cannot name an age column with --unlabelled.")
     if align not in ("auto", "none"):
         raise UserError(f"align is {align!r}. Choose auto or none.")
-    if not isinstance(max_bad_percent, numbers.Real) or not 0 <= float(max_bad_percent) <= 100:
+    if not 0 <= max_bad_percent <= 100:
         raise UserError(f"max_bad_percent is {max_bad_percent!r}. Give a number from 0 to 100.")
-    if not isinstance(name, str | None):
-        raise UserError(f"name is {name!r}. Give a string.")
-    path = Path(_expanded("source", source))
-    root = dataset.data_root(None if data_dir is None else _expanded("data_dir", data_dir))
-    detector_path = None if detector is None else _expanded("detector", detector)
+    path, root = Path(os.path.expanduser(source)), dataset.data_root(data_dir)
+    detector_path = None if detector is None else os.path.expanduser(detector)
 
     name = name or {"csv": path.stem, "folders": os.path.basename(os.path.abspath(path))}.get(kind, kind)
     if name == demo.NAME:
@@ -81,11 +68,5 @@ def prepare(
         raise UserError(
             f"{printable(str(folder))} is not a UTF-8 path, which shards need. Pass another --name or --data_dir."
         )
-    listed = PUBLIC_READERS[kind](path) if kind in PUBLIC_READERS else OWN_READERS[kind](path, given, unlabelled)
-    return Prepared(name, folder, store(listed, folder, Alignment(align), detector_path, float(max_bad_percent)))
-
-
-def _expanded(argument: str, path: AnyPath) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise UserError(f"{argument} is a {type(path).__name__}. Give a path.")
-    return os.path.expanduser(path)
+    listed = OWN_READERS[kind](path, given, unlabelled) if kind in OWN_READERS else public_sets.read(kind, path)
+    return Prepared(name, folder, store(listed, folder, Alignment(align), detector_path, max_bad_percent))

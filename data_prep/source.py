@@ -1,8 +1,8 @@
-"""What every reader returns, and the steps that the readers share."""
+"""Defines what every reader returns: the labelled photos, and the rows that it cannot use."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from faceage_jax.data.dataset import Description, Row
@@ -20,6 +20,9 @@ class Photo:
     landmarks: Landmarks | None = None
     box: Box | None = None
 
+    def left_out(self, reason: str) -> "Problem":
+        return Problem(self.where, self.row.path, reason, tested=self.row.part == "test" or self.row.fold is not None)
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Problem:
@@ -29,6 +32,7 @@ class Problem:
     path: str
     reason: str  # The summary counts problems by the text before the first opening bracket.
     expected: bool = False  # The data set's own protocol drops it, so it is no sign of a fault.
+    tested: bool = False  # The source puts it in its test part or in a fold, so scores will lack it.
 
 
 @dataclasses.dataclass
@@ -40,28 +44,16 @@ class Source:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
-    def leaving_out_if_bad(self, where: str, path: str) -> Iterator[None]:
+    def leaving_out_if_bad(self, where: str, path: str, tested: bool = False) -> Iterator[None]:
         """Records a `BadLabel` that the block raises as a problem."""
         try:
             yield
         except BadLabel as error:
-            self.problems.append(Problem(where, path, str(error)))
+            self.problems.append(Problem(where, path, str(error), tested=tested))
 
 
 class BadLabel(ValueError):
     """One row's label is unusable. The message gives the reason."""
-
-
-def from_file_names(folder: Path, expected: str, description: Description, row_of: Callable[[Path], Row]) -> Source:
-    """Reads a data set whose labels are in the names of its photos. `row_of` gets each path, relative to `folder`."""
-    source = Source(description)
-    for file in filter(listing.is_photo, files_under(folder, expected)):
-        path = file.relative_to(folder)
-        with source.leaving_out_if_bad("", path.as_posix()):
-            source.photos.append(Photo(file, row_of(path)))
-    if not source.photos:
-        raise wrong_folder(folder, expected)
-    return source
 
 
 def printable(text: str) -> str:
@@ -69,17 +61,11 @@ def printable(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def files_under(folder: Path, expected: str) -> list[Path]:
-    if not folder.is_dir():
-        raise wrong_folder(folder, expected)
-    try:
-        return listing.files_under(folder)
-    except OSError as error:  # Skipping the folder would silently lose its photos.
+def files_under(folder: Path) -> list[Path]:
+    """Lists every file in a folder. A missing folder has none."""
+    files, errors = listing.files_under(folder) if folder.is_dir() else ([], [])
+    for error in errors:  # Skipping the folder would silently lose its photos.
         raise UserError(
             f"{error.filename} cannot be listed ({error.strerror}). Make it readable, or move it out of {folder}."
-        ) from error
-
-
-def wrong_folder(folder: Path, expected: str) -> UserError:
-    state = "does not hold this data set" if folder.is_dir() else "is not a folder"
-    return UserError(f"{folder} {state}. Name the folder as it unpacks, with {expected}.")
+        )
+    return files

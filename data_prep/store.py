@@ -12,13 +12,13 @@ import tqdm
 from etils import epath
 
 from faceage_jax import errors
-from faceage_jax.data import dataset, shards
+from faceage_jax.data import shards, storage
+from faceage_jax.data.dataset import Row
 from faceage_jax.data.leakage import near_copies
 from faceage_jax.data.leakage.graph import PhotoGraph
-from faceage_jax.data_prep import summary
 from faceage_jax.data_prep.cutting import Cutter
-from faceage_jax.data_prep.problems import Problems
 from faceage_jax.data_prep.source import Photo, Problem, Source
+from faceage_jax.data_prep.summary import Problems, summarise
 from faceage_jax.faces import decode
 from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 @errors.shared
 @contextlib.contextmanager
 def _opencv_on_one_thread() -> Iterator[None]:
-    """Each core already works on its own photo."""
+    """Stops OpenCV from using threads, because each core already works on its own photo."""
     threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
@@ -63,8 +63,8 @@ def store(
     entries = [files.fingerprint(repr(entry)) for entry in (*(photo.row for photo in photos), *problems.found)]
     source_fingerprint = files.fingerprint([source.columns, source.notes, entries])
 
-    def write(target: epath.Path) -> tuple[list[dataset.Row], dict[str, Any]]:
-        rows: list[dataset.Row] = []
+    def write(target: epath.Path) -> tuple[list[Row], dict[str, Any]]:
+        rows: list[Row] = []
         hashes: list[dict[str, bytes]] = []
 
         def jpegs() -> Iterator[bytes]:
@@ -79,25 +79,21 @@ def store(
         table = {kind: near_copies.as_hashes([own[kind] for own in hashes]) for kind in hashes[0]}
         for kind, column in table.items():
             near_copies.save(target, kind, column)
-        return rows, summary.summarise(rows, PhotoGraph.of(rows, near_copies.matches(table)), problems.found, source)
+        return rows, summarise(rows, PhotoGraph.of(rows, near_copies.matches(table)), problems.found, source)
 
     with files.locked(folder / ".lock", busy=f"Another `prepare` is writing {folder}. Wait for it to end."):
-        stored = dataset.read_manifest(folder)
+        stored = storage.read_manifest(folder)
         if stored and (stored["source_fingerprint"], stored["description"]) == (source_fingerprint, description):
             # The limit may be stricter now than when the faces were cut.
             for left_out in stored["summary"]["left_out"][sum(not known.expected for known in problems.found) :]:
                 problems.add(Problem(*left_out))
             problems.refuse_if_too_many()
             log.info("The source is unchanged, so %s is left as it is.", folder)
-            dataset.remove_unused_shards(folder, stored["shards"])
+            storage.remove_unused_shards(folder, stored["shards"])
             return stored["summary"]
         if (folder / "dataset.json").exists():
-            log.info(
-                "%s is %s, and will be replaced if this command succeeds.",
-                folder,
-                "out of date" if stored else "damaged",
-            )
-        return dataset.publish(folder, description, source_fingerprint, write)["summary"]
+            log.info("%s is out of date or damaged, and will be replaced if this command succeeds.", folder)
+        return storage.publish(folder, description, source_fingerprint, write)["summary"]
 
 
 def _each(
@@ -116,7 +112,7 @@ def _digested(photo: Photo) -> Photo | Problem:
         with photo.file.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
     except (OSError, ValueError) as error:
-        return Problem(photo.where, photo.row.path, decode.why_unopened(error))
+        return photo.left_out(decode.why_unopened(error))
     if photo.box:  # Two boxes in one photo are two faces.
         digest.update(repr(tuple(photo.box)).encode())
     return dataclasses.replace(photo, row=dataclasses.replace(photo.row, digest=digest.hexdigest()[:24]))

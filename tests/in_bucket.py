@@ -22,7 +22,7 @@ from stand_in_bucket import Bucket
 from support import save_face, write_photo_table
 
 from faceage_jax import cli
-from faceage_jax.data import dataset, demo, shards
+from faceage_jax.data import dataset, demo, shards, storage
 from faceage_jax.errors import UserError
 from faceage_jax.io import buckets, files
 from faceage_jax.runtime.library_call import library_call
@@ -69,7 +69,7 @@ def prepare(table, name="photos"):
 
 
 def opened(name):
-    return dataset.open_dataset(name, dataset.data_root("gs://bucket/data"))
+    return storage.open_dataset(name, dataset.data_root("gs://bucket/data"))
 
 
 def requests(bucket, pattern):
@@ -181,7 +181,7 @@ def test_the_cache_is_filled_once_checked_mended_and_private(bucket, faceage, tm
 def test_a_set_of_format_1_is_read_from_a_bucket(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "format_1.tar.xz", tmp_path, filter="data")
     buckets.copy_folder(buckets.path(tmp_path / "data/old"), buckets.path("gs://bucket/data/old"))
-    here, there = dataset.open_dataset("old", buckets.path(tmp_path / "data")), opened("old")
+    here, there = storage.open_dataset("old", buckets.path(tmp_path / "data")), opened("old")
     assert (there.rows, there.fingerprint) == (here.rows, here.fingerprint)
     assert (shards.FaceSource(there.shards)[3] == shards.FaceSource(here.shards)[3]).all()
 

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 from PIL import Image
 
-from faceage_jax.data import dataset, demo
+from faceage_jax.data import dataset, demo, storage
 
 # Small enough to train in seconds, and shared, so that each is compiled once.
 ABC_SWIN = "abc_swin:res=28,epochs=8"
@@ -48,7 +48,7 @@ def demo_with_labels(name, relabel, groups=()):
         ], {}
 
     if not folder.exists():
-        dataset.publish(folder, dataclasses.replace(source.description, groups=groups), name, write)
+        storage.publish(folder, dataclasses.replace(source.description, groups=groups), name, write)
     return name
 
 

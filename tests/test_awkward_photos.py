@@ -11,8 +11,9 @@ from support import ABC_SWIN
 
 import faceage_jax
 from faceage_jax import AgeEstimator, UserError
-from faceage_jax.data.dataset import data_root, open_dataset
+from faceage_jax.data.dataset import data_root
 from faceage_jax.data.shards import FaceSource
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.faces.align import similarity
 from faceage_jax.faces.decode import read_photo
 

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from faceage_jax.data.subjects import names_nobody, subject_key
-from faceage_jax.data_prep import own_table
-from faceage_jax.data_prep.dates import Calendar
-from faceage_jax.data_prep.labels import parse_label
+from faceage_jax.data_prep import own_photos
+from faceage_jax.data_prep.labels import Calendar, parse_label
 from faceage_jax.errors import UserError
 
 CLEAN = "path,age,subject,split,sex\nimg/a.jpg,2.5,7,train,f\nimg/b.jpg,30,8,test,f\nimg/c.jpg,41,9,val,f\n"
@@ -18,7 +17,7 @@ AWKWARD_DAYS = ("0229", "0101", "0102")  # A leap day has no birthday, and 1 Jan
 
 def read(tmp_path, text, unlabelled=False, **columns):
     (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return own_table.read(tmp_path / "t.csv", columns, unlabelled)
+    return own_photos.from_table(tmp_path / "t.csv", columns, unlabelled)
 
 
 def rows(*args, **options):
@@ -155,15 +154,17 @@ def write_workbook(path, *sheets, strays=()):
 def test_a_workbook(tmp_path):
     path, header = tmp_path / "t.xlsx", ["Photo", "DOB", "Date taken", "Subject"]
     row = ["a.jpg", datetime.date(1990, 4, 3), datetime.date(2020, 3, 4)]
-    (photo,) = own_table.read(write_workbook(path, [["Notes"]], [["Title"], header, [*row, 1234567890123]])).photos
+    (photo,) = own_photos.from_table(
+        write_workbook(path, [["Notes"]], [["Title"], header, [*row, 1234567890123]])
+    ).photos
     assert (photo.where, photo.row.age, photo.row.subject) == ("row 3", 29, "1234567890123")
     with pytest.raises(UserError, match="rounded"):
-        own_table.read(write_workbook(path, [header, [*row, 12345678901234567890]]))
+        own_photos.from_table(write_workbook(path, [header, [*row, 12345678901234567890]]))
     with pytest.raises(UserError, match="sheets S0, S1"):
-        own_table.read(write_workbook(path, [header], [header]))
+        own_photos.from_table(write_workbook(path, [header], [header]))
     path.write_text(CLEAN)
     with pytest.raises(UserError, match="not a readable workbook"):
-        own_table.read(path)
+        own_photos.from_table(path)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_a_stray_cell_far_from_a_workbooks_table_costs_nothing(tmp_path, stray):
     far_row = [("A", 900, "c.jpg"), ("C", 900, 5)]
     sheet = [["Title"], [], ["path", "", "age"], ["a.jpg", "", 3]]
     path = write_workbook(tmp_path / "t.xlsx", sheet, strays=sorted([*far_row, (*stray, "x")], key=lambda c: c[1]))
-    source = own_table.read(path)
+    source = own_photos.from_table(path)
     assert [(photo.where, photo.row.age) for photo in source.photos] == [("row 4", 3), ("row 900", 5)]
     assert not source.problems
 
@@ -349,7 +350,7 @@ def test_paths_differ_from_the_disk_in_case_or_unicode_form(tmp_path):
     ],
 )
 def test_one_table_as_people_bring_it(real_data, name):
-    source = own_table.read(real_data / "tables" / name)
+    source = own_photos.from_table(real_data / "tables" / name)
     found = [photo.row for photo in source.photos]
     assert [row.age for row in found] == [int(photo.file.stem[-2:]) for photo in source.photos]
     assert (len(found), len({row.person for row in found})) == (18, 6)
@@ -360,17 +361,17 @@ def test_one_table_as_people_bring_it(real_data, name):
 
 def test_the_ambiguous_tables(real_data):
     folder = real_data / "ambiguous_tables"
-    photos = own_table.read(folder / "group_codes_and_dates.csv").photos
+    photos = own_photos.from_table(folder / "group_codes_and_dates.csv").photos
     assert [photo.row.age for photo in photos] == [int(photo.file.stem[-2:]) for photo in photos]
-    assert own_table.read(folder / "over_17.csv").description.groups == ("0-17", "18-122")
-    (problem,) = own_table.read(folder / "placeholder_birth.csv").problems
+    assert own_photos.from_table(folder / "over_17.csv").description.groups == ("0-17", "18-122")
+    (problem,) = own_photos.from_table(folder / "placeholder_birth.csv").problems
     assert problem.reason.startswith("a placeholder for an unknown date (born 1900-01-01")
     with pytest.raises(UserError, match="--columns='subject=code'"):
-        own_table.read(folder / "code_column.csv")
+        own_photos.from_table(folder / "code_column.csv")
 
 
 def test_that_table_with_ranges_or_spoilt_ids(real_data):
-    assert own_table.read(real_data / "tables/ranges.csv").description.groups == ("0-12", "18-24", "25-122")
+    assert own_photos.from_table(real_data / "tables/ranges.csv").description.groups == ("0-12", "18-24", "25-122")
     for name, message in (("one_person_two_spellings", "3 subjects on two sides"), ("rounded_ids", "rounded")):
         with pytest.raises(UserError, match=message):
-            own_table.read(real_data / f"tables/{name}.csv")
+            own_photos.from_table(real_data / f"tables/{name}.csv")

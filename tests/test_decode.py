@@ -273,4 +273,4 @@ def test_listing_skips_hidden_files_and_survives_a_loop(tmp_path, caplog, monkey
         (tmp_path / name).touch()
     (tmp_path / "b" / "up").symlink_to(tmp_path)
     assert listing.photos_at(tmp_path) == [str(tmp_path / "1.heic"), str(tmp_path / "b/2.JPG")]
-    assert "passed over 1 file not named as photos: 1 '.txt'" in caplog.text
+    assert "Skipped 1 file without a photo's extension: 1 '.txt'" in caplog.text

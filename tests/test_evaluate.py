@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from support import CA_XTREE, metrics_of, parts_of, predictions_of, save_face, write_photo_table
 
 from faceage_jax import AgeEstimator, cli
-from faceage_jax.data_prep.adience import GROUPS
+from faceage_jax.data_prep.public_sets import ADIENCE_GROUPS as GROUPS
 from faceage_jax.io import files
 
 HOSTILE = "<script>$x$</script>"

@@ -13,7 +13,7 @@ from support import ABC_SWIN, CA_XTREE, normal, predictions_of
 
 from faceage_jax import AgeEstimator, UserError
 from faceage_jax.ages import AgeScale
-from faceage_jax.data import dataset, shards
+from faceage_jax.data import dataset, shards, storage
 from faceage_jax.faces.align import Alignment, model_input
 from faceage_jax.faces.quality import Quality
 from faceage_jax.faces.yunet import YuNet
@@ -74,7 +74,7 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert (tmp_path / "model").stat().st_size < 1.2 * weights + 100_000  # Each platform's form shares them.
     run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
-    faces = shards.FaceSource(dataset.open_dataset("demo", dataset.data_root()).shards)
+    faces = shards.FaceSource(storage.open_dataset("demo", dataset.data_root()).shards)
     images = np.stack([model_input(faces[row["dataset_row"]], about["res"]) for row in rows])
     age, probabilities, low, high, chances = run(images)
     first, last = about["ages"]

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from faceage_jax.data_prep import fgnet
+from faceage_jax.data_prep import public_sets
 from faceage_jax.errors import UserError
-from faceage_jax.faces import choose
+from faceage_jax.faces import detect
 from faceage_jax.faces.align import TEMPLATE, Alignment, model_input
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import read_photo
@@ -47,9 +47,9 @@ def test_which_face_has_the_label():
         return Detection(Box.from_xywh(x, 0, side, side), np.full((5, 2), (x + side / 2, 50)), 1.0)
 
     central, neighbour, photo = face(80, 40), face(0, 50), np.zeros((100, 200, 3), np.uint8)
-    assert choose.most_central([neighbour, central], photo) is central
-    assert choose.clearly_dominant([neighbour, central]) is None
-    assert choose.clearly_dominant([face(150, 20), neighbour]) is neighbour
+    assert detect.most_central([neighbour, central], photo) is central
+    assert detect.clearly_dominant([neighbour, central]) is None
+    assert detect.clearly_dominant([face(150, 20), neighbour]) is neighbour
 
 
 def test_the_detectors_path_is_not_a_pattern(tmp_path):
@@ -66,7 +66,7 @@ def test_a_wrong_detector_file_is_refused(tmp_path):
 
 @pytest.fixture(scope="module")
 def portraits(real_data):
-    return fgnet.read(real_data / "FGNET").photos[::50]
+    return public_sets.read("fgnet", real_data / "FGNET").photos[::50]
 
 
 def test_supplied_and_detected_landmarks_agree(portraits):

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from support import save_face
 
 import faceage_jax
-from faceage_jax.data import dataset, demo
+from faceage_jax.data import demo, storage
 from faceage_jax.data.leakage import near_copies, search
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.leakage.perceptual_hash import (
@@ -29,11 +29,11 @@ from faceage_jax.data.leakage.perceptual_hash import (
 from faceage_jax.data.leakage.search import distance
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
-from faceage_jax.data_prep import fgnet
+from faceage_jax.data_prep import public_sets
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
-from faceage_jax.faces import choose
+from faceage_jax.faces import detect
 from faceage_jax.faces.align import SIDE, Alignment
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.detect import Detector
@@ -194,7 +194,7 @@ def test_blank_and_empty_sets_match_nothing():
 @pytest.fixture(scope="module")
 def aligned(real_data):
     detector = Detector()
-    return lambda photo: Alignment().cut(photo, choose.most_central(detector.main_faces(photo), photo).landmarks)
+    return lambda photo: Alignment().cut(photo, detect.most_central(detector.main_faces(photo), photo).landmarks)
 
 
 def test_utkface_s_known_near_copies_are_found(real_data, aligned):
@@ -205,7 +205,7 @@ def test_utkface_s_known_near_copies_are_found(real_data, aligned):
 
 
 def test_fgnet_s_copies_are_found_and_its_people_kept_apart(real_data, aligned):
-    photos = fgnet.read(real_data / "FGNET").photos
+    photos = public_sets.read("fgnet", real_data / "FGNET").photos
     originals = sign(Alignment().cut(read_photo(photo.file), photo.landmarks) for photo in photos)
     assert near_pairs(originals).tolist() == []
     copies = sign(aligned(resaved_smaller_and_mirrored(read_photo(photo.file))) for photo in photos[1::4])
@@ -219,7 +219,7 @@ def prepared(folder, name, photos, align="none"):
     for number, photo in enumerate(photos):
         Image.fromarray(photo).save(folder / name / f"30/{number}.jpg", quality=90)
     faceage_jax.prepare("folders", folder / name, data_dir=folder / "data", align=align)
-    return dataset.open_dataset(name, epath.Path(folder / "data"))
+    return storage.open_dataset(name, epath.Path(folder / "data"))
 
 
 def trained_on(data):

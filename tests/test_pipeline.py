@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
-from faceage_jax.data import dataset, degrade, demo, input_processes
+from faceage_jax.data import augment, dataset, demo, input_processes
 from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.shards import FaceSource
@@ -175,7 +175,7 @@ def test_other_surroundings_leave_eyes_nose_and_mouth_alone(zoom):
     alignment, black = Alignment().zoomed(zoom), []
     x, y = (np.array(alignment.template) / 2).round().astype(int).T
     for seed in range(100):
-        changed = degrade.with_other_surroundings(TEXTURE, alignment.tight_box, np.random.default_rng(seed))
+        changed = augment.with_other_surroundings(TEXTURE, alignment.tight_box, np.random.default_rng(seed))
         np.testing.assert_array_equal(
             changed[y.min() - 8 : y.max() + 8, x.min() - 8 : x.max() + 8],
             TEXTURE[y.min() - 8 : y.max() + 8, x.min() - 8 : x.max() + 8],

@@ -13,7 +13,7 @@ from etils import epath
 from PIL import Image
 from support import save_face, snapshot, write_photo_table
 
-from faceage_jax.data import dataset, shards
+from faceage_jax.data import shards, storage
 from faceage_jax.data_prep import prepare as library
 from faceage_jax.data_prep import store
 from faceage_jax.errors import UserError
@@ -29,7 +29,7 @@ def prepare(faceage, tmp_path):
 
 
 def opened(tmp_path, name="photos"):
-    return dataset.open_dataset(name, epath.Path(tmp_path / "data"))
+    return storage.open_dataset(name, epath.Path(tmp_path / "data"))
 
 
 def append(table, *lines):
@@ -67,6 +67,25 @@ def test_a_few_bad_rows_are_listed_and_summed_up(prepare, tmp_path):
     assert "dropped        4" in out
 
 
+@pytest.mark.parametrize(("column", "sides"), [("split", ("train", "test")), ("fold", ("1", "2"))])
+def test_dropped_rows_of_a_given_test_part_are_counted_and_listed(prepare, tmp_path, column, sides):
+    lines = [
+        f"{save_face(tmp_path / f'{number}.jpg', number=number).name},30,{sides[number % 2]}" for number in range(4)
+    ]
+    (tmp_path / "text.jpg").write_text("hello")
+    lines += [f"0.jpg,old,{sides[1]}", f"gone.jpg,3,{sides[1]}", f"text.jpg,3,{sides[1]}", f"other.jpg,3,{sides[0]}"]
+    (table := tmp_path / "photos.csv").write_text("\n".join([f"path,age,{column}", *lines]))
+    expected = {"0.jpg", "gone.jpg", "text.jpg"} | ({"other.jpg"} if column == "fold" else set())
+    for _ in ("new", "unchanged"):
+        _, out, _ = prepare(table, "--max_bad_percent=50")
+        (line,) = [line for line in out.splitlines() if "in test part" in line]
+        assert f" {len(expected)} of the dropped photos" in line
+        assert set(re.findall(r"\w+\.jpg", line)) == expected
+    assert (
+        set(json.loads((tmp_path / "data/photos/dataset.json").read_text())["summary"]["left_out_of_test"]) == expected
+    )
+
+
 @pytest.mark.parametrize("bad", ["gone.jpg", "photos.csv"])
 def test_too_many_bad_rows_store_nothing(prepare, tmp_path, bad):
     table = write_photo_table(tmp_path)
@@ -102,12 +121,11 @@ def test_a_new_preparation_version_cuts_the_faces_again(prepare, tmp_path, monke
     assert (opened(tmp_path).fingerprint != first.fingerprint) == faces_change
 
 
-@pytest.mark.parametrize("reader", ["data set", "faces"])
-def test_shards_stay_while_anything_reads_them(prepare, tmp_path, reader):
+def test_shards_stay_while_a_data_set_is_open(prepare, tmp_path):
     table = write_photo_table(tmp_path)
     prepare(table)
     old = opened(tmp_path).shards
-    readers = [opened(tmp_path) if reader == "data set" else shards.FaceSource(old) for _ in range(2)]
+    readers = [opened(tmp_path) for _ in range(2)]
     save_face(tmp_path / "img/3.jpg", number=999)
     while readers:
         assert prepare(table)[0] == 0
@@ -124,9 +142,9 @@ def test_no_name_is_read_as_a_pattern(tmp_path, odd):
     for folder, name in places:
         library.prepare("csv", table, name=name, data_dir=tmp_path / folder, align="none")
     for folder, name in places:
-        assert shards.FaceSource(dataset.open_dataset(name, epath.Path(tmp_path / folder)).shards)[2].any()
+        assert shards.FaceSource(storage.open_dataset(name, epath.Path(tmp_path / folder)).shards)[2].any()
     with pytest.raises(UserError, match=re.escape(f"(there: {', '.join(sorted(['a1', odd, 'demo']))})")):
-        dataset.open_dataset("typo", epath.Path(tmp_path / odd))
+        storage.open_dataset("typo", epath.Path(tmp_path / odd))
 
 
 def cut(content):
@@ -247,10 +265,8 @@ def test_the_function_is_quiet_and_leaves_the_process_as_it_was(tmp_path, capfd,
     "wrong",
     [
         {"kind": "table"},
-        {"source": None},
         {"align": "yes"},
         {"max_bad_percent": float("nan")},
-        {"max_bad_percent": "5"},
         {"columns": "path=file"},
         {"columns": {"who": "name"}},
         {"kind": "fgnet", "unlabelled": True},

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import save_face
 
 from faceage_jax.commands import flags
-from faceage_jax.data_prep import adience, agedb, cacd, fairface, fgnet, folders, morph2, own_table, utkface
-from faceage_jax.data_prep.prepare import OWN_READERS, PUBLIC_READERS, prepare
+from faceage_jax.data_prep import folders, own_photos, public_sets
+from faceage_jax.data_prep.prepare import OWN_READERS, prepare
 from faceage_jax.errors import UserError
 
 
@@ -31,11 +31,11 @@ def test_the_wrong_folder_names_what_was_expected(tmp_path, kind, expected):
     save_face(tmp_path / "holiday.jpg")
     for folder in (tmp_path, tmp_path / "missing"):
         with pytest.raises(UserError, match=expected):
-            PUBLIC_READERS[kind](folder)
+            public_sets.read(kind, folder)
 
 
 def test_fgnet(real_data):
-    source = fgnet.read(real_data / "FGNET")
+    source = public_sets.read("fgnet", real_data / "FGNET")
     assert (len(source.photos), len({photo.row.person for photo in source.photos})) == (1002, 82)
     assert (source.photos[0].row.age, source.photos[0].row.subject) == (2, "001")
     assert all(photo.landmarks is not None for photo in source.photos)
@@ -46,7 +46,7 @@ def test_adience(real_data, tmp_path, release):
     for table in (real_data / "adience" / release).glob("fold_*"):
         os.symlink(table, tmp_path / table.name)
     first = save_face(tmp_path / "aligned/30601258@N03/landmark_aligned_face.2.10424815813_e94629b1ec_o.jpg")
-    photos = adience.read(tmp_path).photos
+    photos = public_sets.read("adience", tmp_path).photos
     assert len({photo.file for photo in photos}) == len(photos)
     assert [photo.row.label for photo in photos if photo.file == first] == [(25, 32)]
     if not release:
@@ -60,7 +60,7 @@ def test_adiences_other_download_is_read_unless_the_aligned_one_is_there(tmp_pat
         (tmp_path / f"fold_{fold}_data.txt").write_text(text)
     for path in ("faces/u/coarse_tilt_aligned_face.0.p.jpg", "aligned/u/landmark_aligned_face.0.p.jpg"):
         file = save_face(tmp_path / path)
-        photo = adience.read(tmp_path).photos[0]
+        photo = public_sets.read("adience", tmp_path).photos[0]
         assert (photo.file, photo.row.path, photo.row.label) == (file, path, (4, 6))
 
 
@@ -71,13 +71,13 @@ def test_cacds_metadata_cut_short_is_named(tmp_path):
     for length in range(len(whole) + 1):
         mat.write_bytes(whole[:length])
         with pytest.raises(UserError, match="Download it again"):
-            cacd.read(tmp_path)
+            public_sets.read("cacd", tmp_path)
 
 
 def test_cacd(real_data, tmp_path):
     os.symlink(real_data / "cacd/celebrity2000_meta.mat", tmp_path / "celebrity2000_meta.mat")
     save_face(tmp_path / "CACD2000/any.jpg")
-    counts = collections.Counter(photo.row.part for photo in cacd.read(tmp_path).photos)
+    counts = collections.Counter(photo.row.part for photo in public_sets.read("cacd", tmp_path).photos)
     assert counts == {"train": 145_275, "val": 7_600, "test": 10_571}
 
 
@@ -86,7 +86,7 @@ def test_cacd_finds_accented_names_as_macos_stores_them(tmp_path):
     table = {"name": np.array(names, object), "age": [53, 20], "identity": [1, 2], "rank": [3, 6]}
     scipy.io.savemat(tmp_path / "celebrity2000_meta.mat", {"celebrityImageData": table})
     files = [save_face(tmp_path / "CACD2000" / unicodedata.normalize("NFD", name)) for name in names]
-    assert [(p.file, p.row.part) for p in cacd.read(tmp_path).photos] == [
+    assert [(p.file, p.row.part) for p in public_sets.read("cacd", tmp_path).photos] == [
         (files[0], "test"),
         (files[1], "train"),
     ]
@@ -99,7 +99,7 @@ def test_morph2(tmp_path):
         "14,0,01/01/1980,01/01/1999,W,F,0,NULL,NULL,0,Album2/00014_00F19.JPG\n"
     )
     file = save_face(tmp_path / "renamed/00013_00M19.jpg")
-    source = morph2.read(tmp_path)
+    source = public_sets.read("morph2", tmp_path)
     (photo,) = source.photos
     assert (photo.file, photo.row.age, photo.row.subject) == (file, 19, "13")
     assert photo.row.groups == {"gender": "M", "race": "B"}
@@ -109,7 +109,7 @@ def test_morph2(tmp_path):
 def test_utkface_does_not_guess_a_missing_field(tmp_path):
     for name in ("25_1_2_20170116174525125.jpg.chip.jpg", "39_1_20170116174525125.jpg.chip.jpg", "cover.jpg"):
         save_face(tmp_path / name)
-    source = utkface.read(tmp_path)
+    source = public_sets.read("utkface", tmp_path)
     assert [(photo.row.age, *photo.row.groups.values()) for photo in source.photos] == [
         (25, "female", "asian"),
         (39, "unknown", "unknown"),
@@ -118,13 +118,13 @@ def test_utkface_does_not_guess_a_missing_field(tmp_path):
 
 
 def test_all_of_utkface_is_accounted_for(real_data):
-    source = utkface.read(real_data / "UTKFace")
+    source = public_sets.read("utkface", real_data / "UTKFace")
     assert (len(source.photos), source.problems) == (23_708, [])
-    assert source.notes == ["8 malformed names kept for the age, 3 of them with gender or race unknown"]
+    assert sum("unknown" in photo.row.groups.values() for photo in source.photos) == 3
 
 
 def test_the_command_offers_every_kind():
-    assert (*OWN_READERS, *PUBLIC_READERS) == flags.KINDS
+    assert (*OWN_READERS, *public_sets.READERS) == flags.KINDS
 
 
 def test_fairface(real_data, tmp_path):
@@ -132,11 +132,11 @@ def test_fairface(real_data, tmp_path):
     (tmp_path / "fairface_label_train.csv").write_text("\n".join([header, *lines]))
     for number, line in enumerate(lines):
         save_face(tmp_path / "fairface-img-margin025-trainval" / line.partition(",")[0], number=number)
-    assert fairface.read(tmp_path).description.protocol == "holdout"
+    assert public_sets.read("fairface", tmp_path).description.protocol == "holdout"
 
     (tmp_path / "fairface_label_val.csv").write_text(f"{header}\nval/1.jpg,more than 70,Male,Black,True")
     save_face(tmp_path / "fairface-img-margin025-trainval/val/1.jpg", number=999)
-    source = fairface.read(tmp_path)
+    source = public_sets.read("fairface", tmp_path)
     assert (source.description.protocol, len(source.description.groups)) == ("official", 9)
     assert (source.photos[0].row.label, source.photos[-1].row.label) == ((50, 59), (70, 122))
     summary = prepare("fairface", tmp_path, align="none", data_dir=tmp_path / "data").summary
@@ -146,7 +146,7 @@ def test_fairface(real_data, tmp_path):
 def test_agedb(real_data, tmp_path):
     for name in (real_data / "labels/agedb_names.txt").read_text().splitlines():
         (tmp_path / name).touch()
-    source = agedb.read(tmp_path)
+    source = public_sets.read("agedb", tmp_path)
     assert (len(source.photos), len({photo.row.person for photo in source.photos})) == (16_488, 567)
     row = next(photo.row for photo in source.photos if photo.file.name.startswith("4509_"))
     assert (row.subject, row.age, row.groups) == ("CarlosSantana", 48, {"gender": "m"})
@@ -189,7 +189,11 @@ def test_no_path_is_used_as_a_pattern(tmp_path_factory, odd):
         folder, name = root / f"x{middle}x", f"{age}_0_0_20170116{middle}.jpg"
         in_folders(folder, f"{age}/{name}", unlabelled=True)
         (folder / f"t{middle}.csv").write_text(f"path,age\n{age}/{name.upper()},{age}\n")
-    for source in (folders.read(folder), utkface.read(folder), own_table.read(folder / f"t{odd}.csv")):
+    for source in (
+        folders.read(folder),
+        public_sets.read("utkface", folder),
+        own_photos.from_table(folder / f"t{odd}.csv"),
+    ):
         assert [(photo.file, photo.row.age) for photo in source.photos] == [(folder / "30" / name, 30)]
 
 

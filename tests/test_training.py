@@ -8,7 +8,7 @@ from etils import epath
 from support import ABC_SWIN, CA_XTREE, demo_with_labels, metrics_of, parts_of, predictions_of, snapshot
 
 import faceage_jax
-from faceage_jax.data import dataset, pipeline
+from faceage_jax.data import dataset, pipeline, storage
 from faceage_jax.distributed import mesh
 from faceage_jax.inference.row_predictor import RowPredictor
 from faceage_jax.io import files
@@ -51,7 +51,7 @@ def test_every_pair_of_backbone_and_head_learns(demo_run, run):
 def test_every_head_learns_years_from_ranges(demo_run, head):
     name = demo_with_labels("ranges", lambda age: (65, 122) if age >= 65 else (age // 13 * 13, age // 13 * 13 + 12))
     workdir = demo_run(f"{CA_XTREE},head={head},dataset={name},size=nano")
-    ages = {row.path: row.age for row in dataset.open_dataset("demo", dataset.data_root()).rows}
+    ages = {row.path: row.age for row in storage.open_dataset("demo", dataset.data_root()).rows}
     true, predicted = np.array([(ages[row["path"]], float(row["predicted_age"])) for row in predictions_of(workdir)]).T
     assert np.abs(predicted - true).mean() < 0.5 * np.abs(true - np.median(true)).mean()
     test = metrics_of(workdir)["test"]
@@ -220,7 +220,7 @@ def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
     teacher, bare = demo_run(ABC_SWIN), demo_with_labels("bare_demo", lambda age: (None, None))
     run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
     assert "test" not in run.metrics and "faceage calibrate" in run.metrics["notes"][0]
-    student, demo = model_folder.load(run.workdir), dataset.open_dataset("demo", dataset.data_root())
+    student, demo = model_folder.load(run.workdir), storage.open_dataset("demo", dataset.data_root())
     ages = RowPredictor(student, demo)(np.arange(128)).estimate.age
     assert np.abs(ages - demo.labels[:128, 0]).mean() < 10  # A constant guess gets 20.
 

@@ -4,12 +4,14 @@ import dataclasses
 
 import cv2
 import numpy as np
+from numpy.random import Generator
 
-from faceage_jax.data import degrade
 from faceage_jax.errors import UserError
-from faceage_jax.faces.align import with_crop_margin
+from faceage_jax.faces.align import resize, with_crop_margin
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
+
+_PAPER = np.array([1.08, 0.97, 0.78])  # The tint of an old print.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Augmentation:
             if name != "rotate" and not 0 <= share <= 1:
                 raise UserError(f"augment.{name} is {share}. It is a share: set it from 0 to 1.")
 
-    def __call__(self, face: Rgb, res: int, random: np.random.Generator, tight: Box | None = None) -> Rgb:
+    def __call__(self, face: Rgb, res: int, random: Generator, tight: Box | None = None) -> Rgb:
         """`tight` is None where the face's place in the picture is not known."""
 
         def happens(probability: float) -> bool:  # A disabled change uses no random number.
@@ -41,7 +43,7 @@ class Augmentation:
 
         face = with_crop_margin(face, res)
         if tight is not None and happens(self.surroundings):
-            face = degrade.with_other_surroundings(face, tight, random)
+            face = with_other_surroundings(face, tight, random)
         top, left = random.integers(0, len(face) - res + 1, 2)
         angle, zoom, brightness, contrast = random.uniform(-1, 1, 4)
         if self.rotate or self.zoom:
@@ -60,11 +62,57 @@ class Augmentation:
         if random.random() < self.grey:
             crop = cv2.cvtColor(cv2.cvtColor(crop, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
         for probability, change in (
-            (self.sepia, degrade.sepia),
-            (self.blur, degrade.blurred),
-            (self.low_res, degrade.low_resolution),
-            (self.dark, degrade.darkened),
-            (self.jpeg, degrade.compressed),
+            (self.sepia, sepia),
+            (self.blur, blurred),
+            (self.low_res, low_resolution),
+            (self.dark, darkened),
+            (self.jpeg, compressed),
         ):
             crop = change(crop, random) if happens(probability) else crop
         return crop
+
+
+def low_resolution(picture: Rgb, random: Generator) -> Rgb:
+    """Shrinks the picture to 24-96 px and enlarges it again."""
+    side = min(len(picture), round(24 * 4 ** random.random()))
+    return resize(resize(picture, side), len(picture))
+
+
+def blurred(picture: Rgb, random: Generator) -> Rgb:
+    across, down = len(picture) * random.uniform(0.003, 0.02) * random.uniform(0.7, 1, 2)
+    return cv2.GaussianBlur(picture, (0, 0), sigmaX=across, sigmaY=down)
+
+
+def darkened(picture: Rgb, random: Generator) -> Rgb:
+    """Lowers the brightness and adds sensor noise."""
+    noise = random.standard_normal(picture.shape, np.float32) * random.uniform(0, 4)
+    return _as_pixels(picture * np.float32(random.uniform(0.25, 0.8)) + noise)
+
+
+def sepia(picture: Rgb, random: Generator) -> Rgb:
+    """Imitates an old print that has yellowed and faded."""
+    grey, fade = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), random.uniform(0, 0.35)
+    levels = np.arange(256)[:, None] * (1 - fade) + fade * 160
+    return _as_pixels(levels * _PAPER ** random.uniform(0.3, 1.3))[grey.astype(np.intp)]
+
+
+def compressed(picture: Rgb, random: Generator) -> Rgb:
+    quality = cv2.IMWRITE_JPEG_QUALITY, int(random.integers(15, 76))
+    encoded = cv2.imencode(".jpg", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR), quality)[1]
+    decoded = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB)
+    assert decoded is not None
+    return decoded
+
+
+def with_other_surroundings(face: Rgb, tight: Box, random: Generator) -> Rgb:
+    """Replaces what lies outside `tight` with black, as around an aligned tight crop, or with patches of colour."""
+    inward = random.uniform(0, 0.08, 4) * (1, 1, -1, -1)
+    left, top, right, bottom = (np.add(tight, inward).clip(0, 1) * len(face)).round().astype(int)
+    patches = random.uniform(0, 255, (5, 5, 1)) * random.uniform(0.7, 1, (5, 5, 3)) * (random.random() < 0.7)
+    changed = resize(_as_pixels(patches), len(face))
+    changed[top:bottom, left:right] = face[top:bottom, left:right]
+    return changed
+
+
+def _as_pixels(levels: np.ndarray) -> Rgb:
+    return levels.clip(0, 255).round().astype(np.uint8)

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from etils import epath
 
-from faceage_jax.data import dataset, shards
+from faceage_jax.data import dataset, shards, storage
 from faceage_jax.faces.align import SIDE, TEMPLATE
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.io import files
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def open_or_draw(name: str, root: epath.Path) -> dataset.Dataset:
     """Opens a prepared data set; the demo is drawn on first use."""
     draw_if_needed(name, root)
-    return dataset.open_dataset(name, root)
+    return storage.open_dataset(name, root)
 
 
 def draw_if_needed(name: str, root: epath.Path) -> None:
@@ -31,11 +31,12 @@ def draw_if_needed(name: str, root: epath.Path) -> None:
         with files.locked(folder / ".lock"):
             if not _is_drawn(folder):
                 log.info("Drawing %d synthetic faces into %s", _PEOPLE * _PHOTOS_EACH, folder)
-                dataset.publish(folder, dataset.Description(NAME, "holdout", synthetic=True), _DRAWING, _write)
+                storage.publish(folder, dataset.Description(NAME, "holdout", synthetic=True), _DRAWING, _write)
 
 
 def _is_drawn(folder: epath.Path) -> bool:
-    return (dataset.read_manifest(folder) or {}).get("source_fingerprint") == _DRAWING
+    manifest = storage.read_manifest(folder)
+    return manifest is not None and manifest["source_fingerprint"] == _DRAWING
 
 
 def _write(folder: epath.Path) -> tuple[list[dataset.Row], dict[str, Any]]:

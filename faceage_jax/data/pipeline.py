@@ -7,12 +7,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import grain
 import numpy as np
-from etils import epath
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Float, UInt8
 
 from faceage_jax.ages import Ranges
 from faceage_jax.data import input_processes
@@ -33,24 +32,6 @@ class Batch(NamedTuple):
     images: Images
     labels: Ranges
     soft_targets: SoftTargets | None = None
-
-
-class _Faces:
-    """The rows of several data sets, one after another."""
-
-    def __init__(self, sets: Sequence[tuple[epath.Path, Any, Bool[np.ndarray, " rows"]]]) -> None:
-        self._sets, self._sources = sets, [FaceSource(shards) for shards, _, _ in sets]
-        self._starts = [0, *itertools.accumulate(len(found) for _, _, found in sets)]
-
-    def __call__(self, row: int) -> Rgb:
-        which = bisect.bisect_right(self._starts, row) - 1
-        (_, window, found), own = self._sets[which], row - self._starts[which]
-        # Where no face was found, prediction takes the photo whole too.
-        return self._sources[which][own][window] if found[own] else self._sources[which][own]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens the shards for itself."""
-        return _Faces, (self._sets,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,11 +109,19 @@ class Pipeline:
 
     @functools.cached_property
     def _face(self) -> Callable[[int], Rgb]:
-        def parts(dataset: Dataset) -> Any:
-            found = np.array([row.face_found for row in dataset.rows])
-            return dataset.shards, dataset.description.alignment.window(self.alignment), found
+        """Returns a function that reads the face of a row, in the model's alignment."""
+        sets = self.dataset, *self.also
+        sources = [(FaceSource(one.shards), one.description.alignment.window(self.alignment)) for one in sets]
+        starts = [0, *itertools.accumulate(len(one.rows) for one in sets)]
+        found = np.array([row.face_found for one in sets for row in one.rows])
 
-        return _Faces(list(map(parts, (self.dataset, *self.also))))
+        def face(row: int) -> Rgb:
+            which = bisect.bisect_right(starts, row) - 1
+            (faces, window), index = sources[which], row - starts[which]
+            # Where no face was found, prediction takes the photo whole too.
+            return faces[index][window] if found[row] else faces[index]
+
+        return face
 
     @property
     def _tight_box(self) -> Box | None:
@@ -140,7 +129,7 @@ class Pipeline:
 
     @property
     def _places(self) -> Callable[[int], range]:
-        """A step's, in the stream."""
+        """Returns a function that gives this host's positions in the stream for a step."""
         batch, share = self.batch, self.batch // self.hosts
         first = self.host * share
         return lambda step: range(step * batch + first, step * batch + first + share)

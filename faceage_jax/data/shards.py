@@ -15,7 +15,7 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from faceage_jax import errors
-from faceage_jax.data.dataset import Damaged, Hold
+from faceage_jax.data.dataset import Damaged
 from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.faces.decode import Rgb
 
@@ -75,16 +75,15 @@ def _quiet_tfds() -> Iterator[None]:
 
 
 class FaceSource:
-    """Random access to a data set's faces, from any thread."""
+    """Reads a data set's faces by their index, from any thread. Keep the `Dataset`, which locks the shards."""
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
-        self._hold = Hold(folder)
-        self._records = _open(folder)
+        _open(folder)  # The reader is not kept here, so that this object can be sent to another process.
 
     def __getitem__(self, index: int) -> Rgb:
         try:
-            jpeg = self._records[int(index)]["jpeg"]
+            jpeg = _open(self._folder)[int(index)]["jpeg"]
         except (RuntimeError, OSError, IndexError) as error:
             raise _damaged(self._folder, error) from error
         return decode(jpeg)

@@ -5,11 +5,10 @@ import os
 
 import numpy as np
 
-from faceage_jax.faces import choose
 from faceage_jax.faces.align import TEMPLATE, Alignment, Landmarks, model_input
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Decoded, Photo, Rgb, UnreadablePhoto, decoded
-from faceage_jax.faces.detect import Detector
+from faceage_jax.faces.detect import Detector, most_central
 from faceage_jax.faces.quality import Quality, skip_reason, thumbnail
 from faceage_jax.faces.yunet import Detection
 
@@ -61,7 +60,7 @@ class FaceCropper:
     def _one_face(self, photo: Decoded) -> FaceCrop:
         """The most central face. If there is none it is the whole photo, as in `prepare`."""
         if self._detector and (faces := self._detector.main_faces(photo.pixels)):
-            return self._detected(photo, choose.most_central(faces, photo.pixels))
+            return self._detected(photo, most_central(faces, photo.pixels))
         return self._cut(photo.pixels, _in_full_size(Box(0, 0, np.inf, np.inf), photo))
 
     def _in_box(self, photo: Decoded, box: Box) -> FaceCrop:
@@ -72,7 +71,7 @@ class FaceCropper:
             raise UnreadablePhoto(f"the box {box.xywh} does not fit its {shape} pixels; a box is x, y, width, height")
         if self._detector is None:
             return self._cut(inside, box)
-        if faces := choose.faces_in_box(self._detector, photo.pixels, box):
+        if faces := self._detector.faces_in_box(photo.pixels, box):
             return dataclasses.replace(self._detected(photo, max(faces, key=lambda face: face.box.iou(box))), box=box)
         return self._cut(photo.pixels, box, _TEMPLATE_IN_A_BOX * box.size + box.centre)
 

@@ -39,7 +39,6 @@ _TURNS = {
 }
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 1_000_000} megapixels"
 _SATURATED = 0.97  # Of a sensor's range. Values that end this near its top show which range that is.
-_opencv_log = threading.Lock()
 
 
 class UnreadablePhoto(UserError):
@@ -83,14 +82,13 @@ def read_photo(photo: Photo) -> Rgb:
 @contextlib.contextmanager
 def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
     """Decodes a photo, once other threads hold few enough pixels. Do not keep the pixels after the block."""
-    if not isinstance(photo, str | os.PathLike | bytes):
-        photo = detached(photo, copy=False)
+    photo = detached(photo, copy=False)
     if isinstance(photo, np.ndarray):
         yield Decoded(photo)
         return
     with contextlib.ExitStack() as held:
         with _calling_pillow():
-            file, image = (None, photo) if isinstance(photo, Image.Image) else held.enter_context(_opened(photo))
+            file, image = (None, photo) if isinstance(photo, Image.Image) else _open(photo, held)
         _check_size(image.width, image.height)
         width = image.width
         if file and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
@@ -101,16 +99,16 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
         yield Decoded(pixels, reduction)
 
 
+@shared
 @contextlib.contextmanager
 def quiet_opencv() -> Iterator[None]:
     """Hides OpenCV's warnings during one call. Its log level is shared by the whole process, so it is put back."""
-    with _opencv_log:
-        level = cv2.utils.logging.getLogLevel()
-        cv2.utils.logging.setLogLevel(min(level, cv2.utils.logging.LOG_LEVEL_ERROR))
-        try:
-            yield
-        finally:
-            cv2.utils.logging.setLogLevel(level)
+    level = cv2.utils.logging.getLogLevel()
+    cv2.utils.logging.setLogLevel(min(level, cv2.utils.logging.LOG_LEVEL_ERROR))
+    try:
+        yield
+    finally:
+        cv2.utils.logging.setLogLevel(level)
 
 
 def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rgb:
@@ -141,23 +139,17 @@ def bulk(photo: object) -> float:
     return size / 3 / _PIXELS_IN_FLIGHT
 
 
-@contextlib.contextmanager
-def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[tuple[IO[bytes], Image.Image]]:
+def _open(source: str | bytes, held: contextlib.ExitStack) -> tuple[IO[bytes], Image.Image]:
+    """Opens a file and reads its header. The HEIF plugin is not registered, as that would change the whole process."""
     if source == b"":
         raise UnreadablePhoto("empty; rewind a file that has been read")
-    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as given:
-        file = given if given.seekable() else io.BytesIO(given.read())
-        with _identified(file) as image:
-            yield file, image
-
-
-def _identified(file: IO[bytes]) -> Image.Image:
-    """Reads an image's header. The HEIF plugin is not registered, because that would change the whole process."""
+    given = io.BytesIO(source) if isinstance(source, bytes) else held.enter_context(open(source, "rb"))  # noqa: SIM115
+    file = given if given.seekable() else io.BytesIO(given.read())
     with contextlib.suppress(Image.UnidentifiedImageError):
-        return Image.open(file, formats=_FORMATS)
+        return file, Image.open(file, formats=_FORMATS)
     with contextlib.suppress(SyntaxError):
         file.seek(0)
-        return pillow_heif.HeifImageFile(file)
+        return file, pillow_heif.HeifImageFile(file)
     raise UnreadablePhoto("not a JPEG, PNG, WebP, TIFF, HEIC, AVIF or other known image")
 
 
@@ -234,10 +226,8 @@ def _upright(image: Image.Image) -> Image.Image:
 def _hdr_coding(image: Image.Image, file: IO[bytes] | None) -> tuple[int, int, bool] | None:
     """The transfer curve, the primaries and whether the range is full, if the image says that it is HDR."""
     primaries, curve, full_range = 0, 0, 1
-    if (
-        file and image.format == "PNG" and len(chunk := _png_chunk(file, b"cICP")) == 4
-    ):  # It overrides a colour profile.
-        primaries, curve, _, full_range = chunk
+    if file and image.format == "PNG" and (chunk := _cicp_chunk(file)):  # It overrides a colour profile.
+        primaries, curve, _, full_range = chunk[1]
     elif profile := image.info.get("icc_profile"):
         if isinstance(profile, bytes) and (tag := re.search(rb"cicp\0{4}(.{4})", profile, re.DOTALL)):
             primaries, curve, *_ = tag[1]
@@ -254,15 +244,10 @@ def _hdr_coding(image: Image.Image, file: IO[bytes] | None) -> tuple[int, int, b
     return (curve, primaries, bool(full_range)) if curve in hdr.CURVES else None
 
 
-def _png_chunk(file: IO[bytes], name: bytes) -> bytes:
-    """The content of a chunk that comes before the pixels, or nothing. Pillow drops chunks that it does not know."""
-    file.seek(8)
-    while len(header := file.read(8)) == 8 and header[4:] != b"IDAT":
-        length = int.from_bytes(header[:4])
-        if header[4:] == name:
-            return file.read(length)
-        file.seek(length + 4, os.SEEK_CUR)
-    return b""
+def _cicp_chunk(file: IO[bytes]) -> re.Match[bytes] | None:
+    """Finds the colour codes of a PNG file, which come before its pixels. Pillow does not pass them on."""
+    file.seek(0)
+    return re.search(rb"\0\0\0\x04cICP(.{4})", file.read(1 << 20), re.DOTALL)
 
 
 def _16_bit_colour(file: IO[bytes]) -> UInt16[np.ndarray, "height width 3"] | None:

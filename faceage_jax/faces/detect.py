@@ -1,12 +1,13 @@
-"""Finding the faces in a photo, whichever way up it is."""
+"""Finds the faces in a photo, whichever way up it is, and chooses the one that a label belongs to."""
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
 
+from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.quality import SMALLEST
 from faceage_jax.faces.second_look import CLEAR, found_sideways, looked_at_again
@@ -40,6 +41,21 @@ class Detector:
     def quick_faces(self, photo: Rgb) -> list[Detection]:
         """The faces that are found without the slow searches for small faces and for a rotated photo."""
         return self._search(photo, PASS_SIDES[:2], stop_early=False)
+
+    def faces_in_box(self, photo: Rgb, box: Box) -> list[Detection]:
+        """The faces whose middle is in `box`. Only its surroundings are searched, so a small face is found as well."""
+        start, end = np.reshape(box, (2, 2))
+        margin = max(box.width, box.height) / 2
+        corner = (start - margin).clip(0).astype(int)
+        right, bottom = np.ceil(end + margin).astype(int)
+        for search in (self.main_faces, self.all_faces):
+            faces = [
+                face.moved(np.c_[np.eye(2), corner]) for face in search(photo[corner[1] : bottom, corner[0] : right])
+            ]
+            middles = [face.landmarks.mean(0) for face in faces]
+            if inside := [face for face, at in zip(faces, middles, strict=True) if ((start <= at) & (at <= end)).all()]:
+                return inside
+        return []
 
     def _any_way_up(self, photo: Rgb, stop_early: bool) -> list[Detection]:
         """Searches a rotated photo again upright, so that it gets the same landmarks as the upright photo."""
@@ -83,3 +99,17 @@ class Detector:
             if (sideways := found_sideways(self._yunet, photo, hint)) and is_new(sideways):
                 faces.append(sideways)
         return sorted(faces, key=lambda face: -face.box.area)
+
+
+def most_central(faces: list[Detection], photo: Rgb) -> Detection:
+    """The face nearest to the centre. In a photo that is cropped around one person, a neighbour may be larger."""
+    centre = np.array([photo.shape[1], photo.shape[0]]) / 2
+    return min(faces, key=lambda face: float(np.linalg.norm(face.landmarks.mean(0) - centre)))
+
+
+def clearly_dominant(
+    faces: list[Detection], size: Callable[[Detection], float] = lambda face: face.box.area
+) -> Detection | None:
+    """The face with at least twice the size of any other, if there is one."""
+    largest, *others = sorted(faces, key=size, reverse=True)
+    return largest if not others or size(largest) >= 2 * size(others[0]) else None

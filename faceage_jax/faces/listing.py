@@ -26,24 +26,24 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in _VIDEO_SUFFIXES
 
 
-def passed_over(files: list[Path]) -> str:
-    """A phrase that counts the files without a photo's extension. It is empty if there are none."""
+def note_on_other_files(files: list[Path]) -> str:
+    """Returns a sentence that counts the files without a photo's extension. It is empty if there are none."""
     kinds = collections.Counter(file.suffix.lower()[:12] for file in files if not is_photo(file))
     counts = wording.some_of([f"{count:,} {suffix!r}" for suffix, count in kinds.most_common()])
-    return f"passed over {wording.count_of(kinds.total(), 'file')} not named as photos: {counts}" if kinds else ""
+    return f"Skipped {wording.count_of(kinds.total(), 'file')} without a photo's extension: {counts}." if kinds else ""
 
 
-def files_under(folder: Path, on_error: Callable[[OSError], None] | None = None) -> list[Path]:
-    """Every file at any depth, in order, without the hidden ones that archives and systems leave."""
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, onerror=on_error or _raise, followlinks=True):
+def files_under(folder: Path) -> tuple[list[Path], list[OSError]]:
+    """Returns the files at any depth that are not hidden, and an error for each folder that cannot be listed."""
+    found, visited, errors = [], set(), list[OSError]()
+    for parent, folders, names in os.walk(folder, onerror=errors.append, followlinks=True):
         if (real := os.path.realpath(parent)) in visited:  # A link back to a folder that is listed already.
             folders.clear()
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(_NOT_THE_USERS))
         found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    return found
+    return found, errors
 
 
 def photos_at(path: str | os.PathLike[str]) -> list[str]:
@@ -53,12 +53,11 @@ def photos_at(path: str | os.PathLike[str]) -> list[str]:
     """
     if not os.path.isdir(path):
         return [os.fspath(path)]
-    closed: list[str] = []
-    found = files_under(Path(path), lambda error: closed.append(os.fspath(error.filename)))
-    if others := passed_over(found):
+    found, errors = files_under(Path(path))
+    if others := note_on_other_files(found):
         videos = " To read a video, give its own path." * any(map(is_video, found))
-        log.warning("In %r, %s.%s", os.fspath(path), others, videos)
-    return [str(file) for file in found if is_photo(file)] + closed or [os.fspath(path)]
+        log.warning("In %r: %s%s", os.fspath(path), others, videos)
+    return [str(file) for file in found if is_photo(file)] + [error.filename for error in errors] or [os.fspath(path)]
 
 
 def name_key(name: str) -> str:
@@ -66,26 +65,17 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 
-class Finder:
-    """Finds paths that differ from the disk in letter case or Unicode form. It lists each folder once."""
-
-    def __init__(self) -> None:
-        self._listings: dict[Path, dict[str, list[Path]]] = {}
-
-    def matches(self, path: Path) -> list[Path]:
-        if os.path.lexists(path):
-            return [path]
-        folders = self.matches(path.parent) if path.parent != path else []
-        return [match for folder in folders for match in self._listing(folder).get(name_key(path.name), [])]
-
-    def _listing(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._listings:
-            self._listings[folder] = listing = collections.defaultdict(list, {"..": [folder / ".."]})
-            with contextlib.suppress(OSError):
-                for entry in sorted(os.listdir(folder)):
-                    listing[name_key(entry)].append(folder / entry)
-        return self._listings[folder]
+def matching_paths(path: Path, entries: Callable[[Path], dict[str, list[Path]]]) -> list[Path]:
+    """Finds a path on the disk, even in another letter case or Unicode form. `entries` is a cached `by_name_key`."""
+    if os.path.lexists(path):
+        return [path]
+    folders = matching_paths(path.parent, entries) if path.parent != path else []
+    return [match for folder in folders for match in entries(folder).get(name_key(path.name), [])]
 
 
-def _raise(error: OSError) -> None:
-    raise error
+def by_name_key(folder: Path) -> dict[str, list[Path]]:
+    entries = collections.defaultdict(list)
+    with contextlib.suppress(OSError):
+        for name in ["..", *sorted(os.listdir(folder))]:
+            entries[name_key(name)].append(folder / name)
+    return entries

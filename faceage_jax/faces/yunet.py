@@ -103,24 +103,22 @@ class YuNet:
         to_photo = np.array([photo.shape[1] / width, photo.shape[0] / height])
         for top, left in itertools.product(_tile_starts(height), _tile_starts(width)):
             tile = scaled[top : top + _TILE, left : left + _TILE]
-            for row in self._run(tile):
+            # Rounding up to YuNet's stride lets similar photos share one input size, which is costly to change.
+            below, right = (_MARGIN + -side % 32 for side in tile.shape[:2])
+            padded = cv2.copyMakeBorder(tile, _MARGIN, below, _MARGIN, right, cv2.BORDER_CONSTANT)
+            origin = np.array([left, top])
+            for row in self._detect("passes", padded) - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0]):
                 corner, size = row[:2], row[2:4]
-                cut_before = (corner < 2) & (np.array([left, top]) > 0)
-                cut_after = (corner + size > _TILE - 2) & (np.array([left, top]) + _TILE < (width, height))
+                cut_before = (corner < 2) & (origin > 0)
+                cut_after = (corner + size > _TILE - 2) & (origin + _TILE < (width, height))
                 if cut_before.any() or cut_after.any():  # The neighbouring tile has all of this face.
                     continue
-                box = Box.from_xywh(*(corner + np.array([left, top])) * to_photo, *size * to_photo)
-                landmarks = (row[4:14].reshape(5, 2) + np.array([left, top])) * to_photo
+                box = Box.from_xywh(*(corner + origin) * to_photo, *size * to_photo)
+                landmarks = (row[4:14].reshape(5, 2) + origin) * to_photo
                 yield Detection(box, landmarks, float(row[14]), rough=bool(size.prod() < _SHARP_SIDE**2))
 
-    def _run(self, tile: Rgb) -> np.ndarray:
-        """YuNet's rows (box, five points, score) in the tile's pixels."""
-        # Rounding up to YuNet's stride lets similar photos share one input size, which is costly to change.
-        below, right = (_MARGIN + -side % 32 for side in tile.shape[:2])
-        padded = cv2.copyMakeBorder(tile, _MARGIN, below, _MARGIN, right, cv2.BORDER_CONSTANT)
-        return self._detect("passes", padded) - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0])
-
     def _detect(self, use: str, bgr: np.ndarray) -> Float[np.ndarray, "faces 15"]:
+        """Returns a row for each face: its box, its five landmarks and its score."""
         (network := self._network(use)).setInputSize((bgr.shape[1], bgr.shape[0]))
         _, rows = network.detect(bgr)
         return np.empty((0, 15)) if rows is None else rows

@@ -13,10 +13,11 @@ from faceage_jax import wording
 from faceage_jax.ages import OLDEST, AgeScale, range_name
 from faceage_jax.data import demo
 from faceage_jax.data.augment import Augmentation
-from faceage_jax.data.dataset import Dataset, open_dataset
+from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol
+from faceage_jax.data.storage import open_dataset
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup.machine import Machine
