@@ -30,7 +30,7 @@ from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
 from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.faces.quality import Quality
-from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.io.hub import Published
 from faceage_jax.runtime import xla
 from faceage_jax.scoring.calibration import Calibration

@@ -1,4 +1,4 @@
-"""A head of your own: an age and a spread, trained as a Laplace distribution.
+"""Defines a custom head that predicts an age and a spread, and trains them as a Laplace distribution.
 
 faceage train --config=examples/laplace_head.py --workdir=runs/laplace
 faceage predict --model=runs/laplace --parts=examples/laplace_head.py photo.jpg
@@ -29,13 +29,13 @@ class LaplaceHead(Head):
         self.linear = nnx.Linear(width, 2, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
     def __call__(self, features, keys):
-        """Any outputs, a row for each image. Here: the age and the spread."""
+        """Returns any outputs, with a row for each image. Here they are the age and the spread."""
         place, spread = self.linear(features).T
         age = self.scale.first + (len(self.scale) - 1) * jax.nn.sigmoid(place - 1)
         return jnp.stack([age, self.spec.min_spread + 10 * jax.nn.softplus(spread)], 1)
 
     def loss(self, outputs, ages):
-        """For exact ages. A range's loss follows from `estimate`."""
+        """Returns the loss for exact ages. The loss for a range is derived from `estimate`."""
         age, spread = outputs.T
         return jnp.abs(age - ages) / spread + jnp.log(spread)
 

@@ -1,4 +1,4 @@
-"""A backbone of your own, without stages or pretrained weights: a dense network over patches.
+"""Defines a custom backbone, a dense network over patches. It has no stages and no pretrained weights.
 
 faceage train --config=examples/patch_backbone.py --workdir=runs/patches
 faceage predict --model=runs/patches --parts=examples/patch_backbone.py photo.jpg
@@ -30,7 +30,7 @@ class Patches(Backbone):
         self.norm = nnx.LayerNorm(width, rngs=rngs)
 
     def __call__(self, images, keys):
-        """`keys` has a random key for each image in training, and is None otherwise."""
+        """Returns the features. `keys` has a random key for each image in training, and is None otherwise."""
         tokens = nnx.gelu(self.embed(images))
         return Features(self.norm(nnx.gelu(self.mix(tokens.reshape(tokens.shape[0], -1)))))
 

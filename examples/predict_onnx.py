@@ -1,4 +1,4 @@
-"""The age of the largest face in an upright, clear portrait, with OpenCV and ONNX Runtime alone.
+"""Estimates the age of the largest face in an upright, clear portrait, with OpenCV and ONNX Runtime alone.
 
 faceage export --format=onnx --out=age.onnx
 python examples/predict_onnx.py age.onnx face_detection_yunet_2023mar.onnx photo.jpg [AT_LEAST]

@@ -1,4 +1,4 @@
-"""Small pieces of the sentences that commands print."""
+"""Builds small pieces of the sentences that commands print."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ def people(count: int) -> str:
 
 
 def people_or_photos(people_count: int, photos: int) -> str:
-    """Where nothing says who is in them, each photo is counted as a person, and called a photo."""
+    """Counts people, or photos if each photo counts as a person because there are no subject ids."""
     return count_of(photos, "photo") if people_count == photos else people(people_count)
 
 
@@ -26,6 +26,6 @@ def some_of(names: Sequence[object], limit: int = 5) -> str:
 
 
 def one_line(text: str, limit: int = 160) -> str:
-    """For quoting input, which can be of any length, and hold line breaks and terminal escapes."""
+    """Makes input safe to quote, although it may be very long and hold line breaks or terminal escapes."""
     short = text if len(text) <= limit else f"{text[: limit // 4]}...{text[-limit // 4 :]}"
     return short if short.isprintable() else ascii(short)

@@ -49,8 +49,10 @@ def test_a_bias_is_removed_in_a_new_folder_and_the_test_part_stays_unseen(base, 
     )
     assert before["count"] == after["count"]
     assert f"Calibrated on {360 - after['count']} photos" in printed
-    assert before["bias"] < -10 and abs(after["bias"]) < 2
-    assert before["coverage"] < 0.6 and after["coverage"] == pytest.approx(0.9, abs=0.07)
+    assert before["bias"] < -10
+    assert abs(after["bias"]) < 2
+    assert before["coverage"] < 0.6
+    assert after["coverage"] == pytest.approx(0.9, abs=0.07)
     assert (out / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
     assert {file.name for file in out.iterdir()} == {file.name for file in base.iterdir()}  # None of them has paths.
     assert model_info.load(out).digest != model_info.load(base).digest
@@ -104,5 +106,6 @@ def test_a_model_that_was_stored_with_a_shift_keeps_it(base, tmp_path):
 def test_ranges_cannot_calibrate(base, faceage, tmp_path):
     name = demo_with_labels("decades", lambda age: (age // 10 * 10, age // 10 * 10 + 9))
     status, _, err = faceage("calibrate", f"--model={base}", f"--dataset={name}", f"--out={tmp_path}/out")
+    assert status == 2, err
     assert "exact ages of 10 people" in err
-    assert (status, list(tmp_path.iterdir())) == (2, [])
+    assert not list(tmp_path.iterdir())

@@ -37,7 +37,9 @@ def test_too_few_people_and_ranges_leave_it_uncalibrated():
     means = np.linspace(20, 60, 500)
     estimate = Estimate(means, gaussians(means, 1))
     fitted = fit(estimate, means + 9, np.arange(500) % 9)
-    assert (fitted.calibrated, fitted.people, fitted.stretch) == (False, 9, 1)
+    assert fitted.calibrated is False
+    assert fitted.people == 9
+    assert fitted.stretch == 1
     ranges = np.stack([means, means + 5], 1)
     assert not Calibration.fit(distribution.spread(estimate, YEARS), ranges, np.arange(500), YEARS).calibrated
 

@@ -25,7 +25,8 @@ def runs(tmp_path_factory):
         f"{SMALL},seed=0-2", workdir=folder / "base", overrides=PLAIN, callback=lambda _, scalars: calls.append(scalars)
     )
     assert [own.workdir for own in base.seeds] == [folder / "base" / f"seed_{seed}" for seed in range(3)]
-    assert base.workdir == folder / "base" and {scalars["seed"] for scalars in calls} == {0, 1, 2}
+    assert base.workdir == folder / "base"
+    assert {scalars["seed"] for scalars in calls} == {0, 1, 2}
     assert base.metrics["groups"][0]["mean"] == pytest.approx(
         np.mean([own.metrics["test"]["mae"] for own in base.seeds])
     )
@@ -39,7 +40,10 @@ def test_runs_are_grouped_and_paired(runs, faceage):
         "compare", runs / "base", runs / "longer-1", runs / "longer-0", runs / "base/seed_1", "--format=json"
     )
     base, longer = json.loads(out)["groups"]
-    assert (status, base["name"], longer["name"], longer["differs_in"]) == (0, "base", "longer", {"epochs": 5})
+    assert status == 0
+    assert base["name"] == "base"
+    assert longer["name"] == "longer"
+    assert longer["differs_in"] == {"epochs": 5}
     errors = [
         np.array(
             [[abs(float(row["predicted_age"]) - float(row["age"])) for row in predictions_of(run)] for run in group]
@@ -47,7 +51,8 @@ def test_runs_are_grouped_and_paired(runs, faceage):
         for group in (sorted(runs.glob("base/seed_*")), sorted(runs.glob("longer-*")))
     ]
     assert [run["score"] for run in base["runs"]] == pytest.approx(errors[0].mean(1))
-    assert base["sd"] == pytest.approx(errors[0].mean(1).std(ddof=1)) and base["sd"] > 0
+    assert base["sd"] == pytest.approx(errors[0].mean(1).std(ddof=1))
+    assert base["sd"] > 0
     people = np.unique([row["subject"] for row in predictions_of(runs / "longer-0")], return_inverse=True)[1]
     expected = difference_interval(errors[1], errors[0], people)
     assert longer["difference"]["interval"] == pytest.approx(expected, abs=1e-4)
@@ -161,7 +166,5 @@ def test_scores_of_a_model_on_ranges(runs, tmp_path, name, figure, relabel):
     dataset = demo_with_labels(name, relabel, groups=("0-39", "40-122") if figure == "exact" else ())
     faceage_jax.evaluate(model=runs / "longer-0", dataset=dataset, workdir=tmp_path, unrelated_ids=True)
     result = faceage_jax.compare(tmp_path)
-    assert (result["figure"], result["groups"][0]["mean"]) == (
-        figure,
-        pytest.approx(metrics_of(tmp_path)["test"][figure]),
-    )
+    assert result["figure"] == figure
+    assert result["groups"][0]["mean"] == pytest.approx(metrics_of(tmp_path)["test"][figure])

@@ -49,14 +49,16 @@ def test_children_change_nothing_for_adults(bias, base):
     np.testing.assert_array_equal(calibration.interval(after, YEARS), base.interval(adults, YEARS))
     np.testing.assert_array_equal(calibration.at_least_each(after, YEARS), base.at_least_each(adults, YEARS))
     assert calibration.at(ages.mean()).calibrated
-    assert (calibration.at(40), calibration.at(ages.mean()).people) == (base, 15)
+    assert calibration.at(40) == base
+    assert calibration.at(ages.mean()).people == 15
     assert calibration.challenge_ages == base.challenge_ages
 
 
 def test_the_ages_between_two_groups_stay_as_they_were():
     ages = np.r_[np.linspace(2, 8, 12), np.linspace(70, 85, 12)]
     correction, calibration = fitted(ages + np.where(ages < 40, 4, -4), ages)
-    assert not correction.shift_at(np.arange(18.0, 58)).any() and calibration.at(40) == BASE
+    assert not correction.shift_at(np.arange(18.0, 58)).any()
+    assert calibration.at(40) == BASE
     assert correction.shift_at(np.array([9.0, 74])) == pytest.approx([-4, 4], abs=0.7)
 
 
@@ -88,7 +90,9 @@ def random_correction(seed):
 def test_a_fitted_correction_rises_and_two_in_turn_are_one(seed):
     first, second = random_correction(seed), random_correction(seed + 1)
     slopes = np.diff(first.corrected(GRID)) / np.diff(GRID)
-    assert slopes.min() > 0.333 and slopes.max() < 3.001 and first.shifts[0] == first.shifts[-1] == 0
+    assert slopes.min() > 0.333
+    assert slopes.max() < 3.001
+    assert first.shifts[0] == first.shifts[-1] == 0
     np.testing.assert_allclose(first.shift_at(GRID), np.interp(GRID, first.knots, first.shifts), atol=1e-9)
     np.testing.assert_allclose(first.then(second).corrected(GRID), second.corrected(first.corrected(GRID)), atol=1e-4)
 

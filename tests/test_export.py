@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ABC_SWIN, CA_XTREE, normal, predictions_of
+from support import ABC_SWIN, CA_XTREE, FROZEN, normal, predictions_of
 
 from faceage_jax import AgeEstimator, UserError
 from faceage_jax.ages import AgeScale
@@ -27,7 +27,6 @@ from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.out_of_distribution import OodRecord
 from faceage_jax.stored import model_folder
 
-FROZEN = "siglip:res=32,epochs=2"
 ANYTHING = OodRecord(poor=Quality(0, 0))
 EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
 
@@ -84,7 +83,8 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert chances.shape == probabilities.shape == (7, last - first + 1)
     assert about["alignment"] == json.loads((demo_run(config) / "model/model.json").read_text())["alignment"]
     assert about["terms"] == (demo_run(config) / "model/README.md").read_text()
-    assert (about["calibrated"], about["groups"]) == (True, [])
+    assert about["calibrated"] is True
+    assert about["groups"] == []
     assert about.get("jax_version") == (jax.__version__ if kind == "stablehlo" else None)
 
 
@@ -93,7 +93,8 @@ def test_an_uncalibrated_export_without_its_card_says_so(kind, tmp_path):
     run, about = OPENERS[kind](tmp_path / "model")
     _, probabilities, _, _, chances = run(export._probe_images(32))
     np.testing.assert_allclose(chances, probabilities @ np.tri(62), atol=1e-5)
-    assert (about["calibrated"], about["ages"]) == (False, [16, 77])
+    assert about["calibrated"] is False
+    assert about["ages"] == [16, 77]
     assert "inherits the terms of its data (demo)" in about["terms"]
 
 
@@ -103,7 +104,8 @@ def test_an_export_of_age_groups_has_no_years(kind, tmp_path):
     run, about = OPENERS[kind](tmp_path / "model")
     index, probabilities = run(export._probe_images(32))
     np.testing.assert_array_equal(index, probabilities.argmax(-1))
-    assert (about["ages"], about["groups"]) == (None, groups)
+    assert about["ages"] is None
+    assert about["groups"] == groups
 
 
 def test_an_export_that_disagrees_in_any_output_is_not_written(tmp_path, monkeypatch):

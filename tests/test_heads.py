@@ -33,7 +33,7 @@ def test_corn_trains_each_unit_on_the_faces_that_have_reached_its_age():
     np.testing.assert_allclose(1 - np.cumsum(probabilities, 1)[:, :-1], older.cumprod(1), atol=1e-5)
 
 
-def test_one_face_teaches_corn_about_the_other_ages_too():
+def test_one_face_trains_corns_units_for_the_other_ages_too():
     """Units above the label have no loss. Only the shared weights carry a step over to them."""
     face = normal(0, 1, 6)
     for shared in (True, False):

@@ -35,10 +35,14 @@ def test_scores_by_hand():
 
     first = table(rows((10, "a", "f"), (17, "a", "f"), (30, "b", "m")), [11, 25, 25])
     scores = score(Predictions.pooled([first, table(rows((18, "c", "m")), [20], fold=1)]))
-    assert (scores["count"], scores["people"], scores["mae"], scores["bias"]) == (4, 3, 4, 1.5)
+    assert scores["count"] == 4
+    assert scores["people"] == 3
+    assert scores["mae"] == 4
+    assert scores["bias"] == 1.5
     assert scores["mae_fold_mean"] == pytest.approx((14 / 3 + 2) / 2)
     assert [scores[f"cs{years}"] for years in (1, 4, 5, 7, 8)] == [0.25, 0.5, 0.75, 0.75, 1]
-    assert (scores["age_checks"]["18"]["minors_accepted"]["of"], scores["minors_estimated_at_least"]["25"]) == (2, 0.5)
+    assert scores["age_checks"]["18"]["minors_accepted"]["of"] == 2
+    assert scores["minors_estimated_at_least"]["25"] == 0.5
     assert {band: entry["bias"] for band, entry in scores["by_age"].items()} == {
         "7-12": 1,
         "13-17": 8,
@@ -81,7 +85,9 @@ def test_text_survives_the_csv_and_never_starts_a_formula(tmp_path_factory, text
 def test_ranges_are_scored_apart_and_never_flatter_the_error_in_years():
     rows = [Row("a", 10), Row("b", 25, age_to=34), Row("c", 65, age_to=122), Row("d", 16, age_to=20)]
     scores = score(table(rows, [14, 30, 60, 18]))
-    assert (scores["count"], scores["mae"], scores["ranges"]) == (4, 4, 3)
+    assert scores["count"] == 4
+    assert scores["mae"] == 4
+    assert scores["ranges"] == 3
     assert (scores["inside"], scores["years_outside"]) == pytest.approx((2 / 3, 5 / 3))
     assert [rate["of"] for rate in scores["age_checks"]["18"].values()] == [1, 2]  # 16-20 is on neither side.
 
@@ -89,7 +95,8 @@ def test_ranges_are_scored_apart_and_never_flatter_the_error_in_years():
 def test_a_model_that_rejects_everyone_shows_both_error_rates():
     rates = score(table([Row("a", age) for age in [12] * 30 + [40] * 20], [10] * 50))["age_checks"]["25"]
     for name, count, of in (("minors_accepted", 0, 30), ("adults_rejected", 20, 20)):
-        assert (rates[name]["count"], rates[name]["of"]) == (count, of)
+        assert rates[name]["count"] == count
+        assert rates[name]["of"] == of
         assert rates[name]["interval"] == pytest.approx(scipy.stats.binomtest(count, of).proportion_ci())
 
 

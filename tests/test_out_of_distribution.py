@@ -15,11 +15,11 @@ def faces(seed, count):
     return normal(seed, count, 4) @ MIXING + 0.5 * normal(seed + 1000, count, 60)
 
 
-def looks(seed, count):
+def features(seed, count):
     return OodFeatures(faces(seed, count), faces(seed + 500, count))
 
 
-def test_distances_are_those_of_the_gaussian_that_the_cloud_stands_for():
+def test_distances_are_those_of_the_gaussian_with_a_full_covariance():
     gaussian, others = Gaussian.fit(own := faces(1, 200).astype(float)), faces(2, 5)
     values, vectors = np.linalg.eigh(np.cov(own / gaussian.deviation, rowvar=False, bias=True))
     values[:-8] = values[:-8].mean()
@@ -31,17 +31,17 @@ def test_distances_are_those_of_the_gaussian_that_the_cloud_stands_for():
 
 
 @pytest.mark.parametrize("count", [20, 100])
-def test_few_like_faces_and_most_others_are_unlike(count):
-    fits = [OodRecord.fit(looks(seed, count), [SHARP] * count, np.arange(count) // 2) for seed in range(10)]
-    assert np.mean([fit.is_outlier(looks(99, 300)) for fit in fits]) < 0.08
+def test_few_in_distribution_faces_and_most_others_are_outliers(count):
+    fits = [OodRecord.fit(features(seed, count), [SHARP] * count, np.arange(count) // 2) for seed in range(10)]
+    assert np.mean([fit.is_outlier(features(99, 300)) for fit in fits]) < 0.08
     for kind in OodFeatures._fields:
-        others = looks(99, 300)._replace(**{kind: faces(7, 300) + normal(5, 1, 60)})
+        others = features(99, 300)._replace(**{kind: faces(7, 300) + normal(5, 1, 60)})
         assert np.mean([fit.is_outlier(others) for fit in fits]) > 0.7
 
 
 def test_a_face_is_poor_only_beside_the_calibrations_own():
     small = Quality(0.2, 230)
-    sharp, coarse = (OodRecord.fit(looks(1, 50), [quality] * 50, np.arange(50)) for quality in (SHARP, small))
+    sharp, coarse = (OodRecord.fit(features(1, 50), [quality] * 50, np.arange(50)) for quality in (SHARP, small))
     assert (
         sharp.widening(SHARP)
         == coarse.widening(small)
@@ -52,6 +52,7 @@ def test_a_face_is_poor_only_beside_the_calibrations_own():
     assert sharp.widening(Quality(0.45, 70)) > 1
 
 
-def test_a_few_unlike_faces_are_no_cause_for_a_note():
-    assert not out_of_distribution.note(1, 1) and not out_of_distribution.note(60, 1000)
+def test_a_few_outliers_are_no_cause_for_a_note():
+    assert not out_of_distribution.note(1, 1)
+    assert not out_of_distribution.note(60, 1000)
     assert "60% of the faces" in out_of_distribution.note(12, 20)

@@ -55,7 +55,8 @@ def test_sources_that_their_owner_refills_or_closes(cropped):
 
     refilled = (np.add(read_photo(path), 0, out=buffer) for path in paths)
     assert ages(paths) == ages(refilled) == ages(in_turn(Image.open)) == ages(in_turn(lambda path: path.open("rb")))
-    assert len(set(ages(paths))) == 16 and len(ages(paths[0].read_bytes())) == 1
+    assert len(set(ages(paths))) == 16
+    assert len(ages(paths[0].read_bytes())) == 1
 
 
 def test_several_thresholds_and_the_embedding(cropped, faceage):
@@ -65,7 +66,8 @@ def test_several_thresholds_and_the_embedding(cropped, faceage):
     flags = "--at_least=18", "--at_least=30", "--embedding", "--format=jsonl"
     (line,) = json.loads(faceage("predict", f"--model={cropped}/run", photo, *flags)[1])["faces"]
     assert [line["p_at_least_18"], line["p_at_least_30"]] == pytest.approx([*face.p_at_least.values()], abs=1e-4)
-    assert line["embedding"] == pytest.approx(face.embedding, abs=1e-4) and face.embedding.std() > 0
+    assert line["embedding"] == pytest.approx(face.embedding, abs=1e-4)
+    assert face.embedding.std() > 0
 
 
 def test_an_error_quotes_one_line_at_most(cropped, faceage):
@@ -126,10 +128,13 @@ def test_one_bad_file_does_not_stop_the_rest(cropped, faceage, tmp_path, monkeyp
     assert "bad.JPG: not a JPEG" in err
     assert good["faces"][0]["box"] == [0, 0, 64, 64]
     bad, row = csv.DictReader(io.StringIO(faceage(*command, "--format=csv")[1]))
-    assert (row["path"], float(row["age"]), bad["age"]) == ('\'=cmd,"x".jpg', good["faces"][0]["age"], "")
+    assert row["path"] == '\'=cmd,"x".jpg'
+    assert float(row["age"]) == good["faces"][0]["age"]
+    assert bad["age"] == ""
     (tmp_path / "empty").mkdir()
     _, out, err = faceage(*command, "empty")
-    assert f"{good['faces'][0]['age']:.1f}" in out and "empty: a folder, and no photo" in err
+    assert f"{good['faces'][0]['age']:.1f}" in out
+    assert "empty: a folder, and no photo" in err
 
 
 def test_pictures_never_overwrite_anything(cropped, faceage, tmp_path):
@@ -166,8 +171,8 @@ def test_paths_are_never_patterns(cropped, faceage, tmp_path, monkeypatch, name,
 WITHOUT_JAX = """
 import dataclasses, sys
 import numpy as np
-import faceage_jax.commands.predict
-from faceage_jax import AgeEstimator
+from faceage_jax import AgeEstimator, cli
+from faceage_jax.commands import flags, predict
 from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.faces.align import Alignment
 from faceage_jax.stored import model_info
@@ -187,13 +192,19 @@ assert [face.age for face in faces] == list(range(20, 60))
 assert all(face.low < face.age < face.high for face in faces)
 assert faces[0].p_at_least < 0.5 < faces[-1].p_at_least
 assert [track.age for track in estimator.predict_video(photos[:1], fps=5)] == [20]
+
+assert cli.run(["predict", "--model=./missing", sys.argv[1]]) == 2
+assert cli.run(["predict", "--at_least=200", sys.argv[1]]) == 2
+assert predict.predict_files(estimator, flags.parse(["predict", sys.argv[1], "--format=jsonl"])) == 0
 assert not {"jax", "flax"} & set(sys.modules)
 """
 
 
-def test_another_backend_needs_no_jax():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_JAX], capture_output=True, text=True)
+def test_the_estimator_and_the_command_need_no_jax_without_a_jax_model(tmp_path):
+    Image.new("RGB", (64, 64), (33, 33, 33)).save(photo := tmp_path / "grey.png")
+    done = subprocess.run([sys.executable, "-c", WITHOUT_JAX, photo], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["faces"][0]["age"] == 33
 
 
 def test_paths_lead_to_the_leaves_that_make_the_estimate(cropped, monkeypatch):
@@ -285,5 +296,6 @@ def test_real_photos_with_two_faces_and_with_none(demo_run, real_data, faceage, 
 
     Image.new("RGB", (640, 480), "green").save(blank := tmp_path / "blank.png")
     status, out, _ = faceage("predict", f"--model={demo_run(ABC_SWIN)}", blank, "--format=jsonl")
-    assert (status, json.loads(out)) == (0, {"path": str(blank), "faces": [], "skipped": []})
+    assert status == 0
+    assert json.loads(out) == {"path": str(blank), "faces": [], "skipped": []}
     assert len(estimator.predict(blank, cropped=True)) == 1

@@ -17,9 +17,11 @@ from faceage_jax.stored import model_info
 def test_they_are_small_and_state_their_terms():
     assert sum(file.stat().st_size for folder in model_info.SHIPPED.values() for file in folder.iterdir()) < 3e6
     (terms,) = json.loads((model_info.SHIPPED["builtin"] / "model.json").read_text())["run"]["terms"]
-    assert "NON-COMMERCIAL" in terms and terms in (model_info.SHIPPED["builtin"] / "README.md").read_text()
+    assert "NON-COMMERCIAL" in terms
+    assert terms in (model_info.SHIPPED["builtin"] / "README.md").read_text()
     seen = json.loads((model_info.SHIPPED["zero-shot"] / "seen.json").read_text())
-    assert not seen["trained"]["photos"] and not seen["validated"]["likenesses"]
+    assert not seen["trained"]["photos"]
+    assert not seen["validated"]["likenesses"]
 
 
 def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
@@ -31,8 +33,10 @@ def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
     monkeypatch.setattr("faceage_jax.faces.detect.YuNet", lambda path: types.SimpleNamespace(sha256=""))
     status, out, err = faceage("predict", "photo.jpg")
     (message,) = err.splitlines()
-    assert (status, out) == (2, "")
-    assert "google/siglip-base-patch16-224/resolve/" in message and "FACEAGE_WEIGHTS" in message
+    assert status == 2
+    assert out == ""
+    assert "google/siglip-base-patch16-224/resolve/" in message
+    assert "FACEAGE_WEIGHTS" in message
 
 
 def test_a_folder_of_such_a_name_needs_a_path(tmp_path, monkeypatch):

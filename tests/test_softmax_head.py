@@ -7,7 +7,7 @@ from flax import nnx
 from support import normal
 
 from faceage_jax.ages import AgeScale
-from faceage_jax.models.backbones.resnext import ResNeXtSpec
+from faceage_jax.models.backbones.siglip import SiglipSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
@@ -28,16 +28,15 @@ def test_loss_is_kl_from_the_gaussian_target_and_the_estimate_is_the_expectation
     np.testing.assert_allclose(with_l1, kl + 0.5 * np.abs(predicted @ bins - ages), rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_median_halves_the_distribution(seed):
-    architecture = Architecture(ResNeXtSpec("nano"), SoftmaxSpec(), 28, AgeScale(16, 77), median=True)
+def test_the_median_halves_the_distribution():
+    architecture = Architecture(SiglipSpec("nano"), SoftmaxSpec(), 32, AgeScale(16, 77), median=True)
     arrays = {name: np.zeros(shape, "f") for name, shape in expected_shapes(architecture).items()}
-    arrays["head.logits.bias"] = logits = 2 * normal(seed, 62)
     estimate = jax.jit(
-        lambda arrays: model_with(architecture, Compute(), arrays).predict(np.zeros((1, 28, 28, 3), "B")).estimate
+        lambda arrays: model_with(architecture, Compute(), arrays).predict(np.zeros((1, 32, 32, 3), "B")).estimate
     )
-    histogram = scipy.stats.rv_histogram((scipy.special.softmax(logits), np.arange(15.5, 78)), density=False)
-    assert estimate(arrays).age[0] == pytest.approx(histogram.median(), abs=0.01)
+    for logits in 2 * normal(0, 4, 62):
+        histogram = scipy.stats.rv_histogram((scipy.special.softmax(logits), np.arange(15.5, 78)), density=False)
+        assert estimate(arrays | {"head.logits.bias": logits}).age[0] == pytest.approx(histogram.median(), abs=0.01)
 
 
 def test_age_groups_use_cross_entropy():

@@ -23,7 +23,7 @@ from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
-from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.models import registry
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import AgeModel, Architecture

@@ -71,12 +71,12 @@ def assert_stages_match(backbone, model, res):
     for got, layer in zip(maps, [model.patch_embed, *model.layers], strict=True):
         with torch.no_grad():
             expected = layer(expected)
-        print(f"largest value {expected.abs().max():.0f}, difference {np.abs(got - expected.numpy()).max():.1e}")
         # Between stages a few channels reach the hundreds, where 1e-4 is a few steps of float32.
         np.testing.assert_allclose(got, expected, atol=max(1e-4, 1e-5 * float(expected.abs().max())), rtol=0)
     np.testing.assert_allclose(features, pooled(model, tensor), atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 def test_plain_swin_t_stage_by_stage():
     spec = AbcSwinSpec("tiny", branch=False)
     assert_stages_match(ours(spec, 224, imagenet(spec)), peer(SWIN_T, imagenet(spec)), 224)
@@ -91,6 +91,7 @@ def test_swin_t_at_112_pads_and_shrinks_its_last_window_as_timm_does():
     assert_stages_match(ours(spec, 112, imagenet(spec)), model, 112)
 
 
+@pytest.mark.long
 def test_swin_b_mapping_on_random_weights(tmp_path):
     torch.manual_seed(0)
     model = timm.create_model("swin_base_patch4_window7_224").eval()
@@ -100,11 +101,14 @@ def test_swin_b_mapping_on_random_weights(tmp_path):
     safetensors_torch.save_file(model.state_dict(), path := tmp_path / "base.safetensors")
     assert_stages_match(ours(AbcSwinSpec("base", branch=False), 224, path), model, 224)
     assert ours(AbcSwinSpec("base"), 224, path).trunk.norm.scale.shape == (1152,)
+
+
+def test_weights_of_another_size_are_refused():
     with pytest.raises(UserError, match="published for abc_swin at this size"):
-        ours(AbcSwinSpec("tiny"), 224, path)
+        ours(AbcSwinSpec("nano", branch=False), 28, imagenet(AbcSwinSpec("tiny")))
 
 
-@pytest.mark.parametrize("res", [112, 224])
+@pytest.mark.parametrize("res", [112, pytest.param(224, marks=pytest.mark.long)])
 def test_widened_swin_t_keeps_its_features(res):
     architecture = Architecture(AbcSwinSpec("tiny"), SoftmaxSpec(), res)
     model = model_with(architecture, Compute(), StartingPoint("imagenet", architecture, 0).weights(np.ones(1)).merged())
@@ -112,7 +116,6 @@ def test_widened_swin_t_keeps_its_features(res):
     got = np.asarray(nnx.jit(lambda backbone: backbone(images, None).pooled)(model.backbone))[:, :768]
     expected = pooled(peer(SWIN_T, imagenet(architecture.backbone), img_size=res), tensor)
     cosines = (got * expected).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(expected, axis=1)
-    print(f"cosines at {res} px: {cosines}")
     assert cosines.min() >= {112: 0.965, 224: 0.995}[res]  # As the manual states.
     if res == 112:  # The new channels are alive: the old features depend on them.
         tokens = np.dstack([normal(0, 28, 28, 96), np.zeros((28, 28, 12), "f")])[None]
@@ -121,7 +124,13 @@ def test_widened_swin_t_keeps_its_features(res):
         assert np.abs(pull[..., 96:]).mean((0, 1, 2)).min() > 1e-4
 
 
-@pytest.mark.parametrize(("cardinality", "attention"), [(32, "adaptive"), (16, "adaptive"), (8, "fixed"), (32, "off")])
+@pytest.mark.parametrize(
+    ("cardinality", "attention"),
+    [
+        (16, "adaptive"),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in [(32, "adaptive"), (8, "fixed"), (32, "off")]),
+    ],
+)
 def test_resnext_50(cardinality, attention):
     spec = ResNeXtSpec("base", cardinality, attention)
     images, tensor = faces(112)
@@ -129,7 +138,8 @@ def test_resnext_50(cardinality, attention):
     np.testing.assert_allclose(got, pooled(peer(RESNEXT, imagenet(spec)), tensor), atol=1e-4, rtol=0)
 
 
-def test_reopening_changes_the_last_stage_alone_and_wakes_its_units():
+@pytest.mark.long
+def test_reopening_changes_the_last_stage_alone_and_activates_its_units():
     plain, reopened = (
         ours(spec, 112, imagenet(spec)) for spec in (ResNeXtSpec("base"), ResNeXtSpec("base", reopen_last_stage=True))
     )

@@ -10,7 +10,7 @@ from support import ABC_SWIN, CA_XTREE, demo_with_labels, metrics_of, parts_of, 
 import faceage_jax
 from faceage_jax.data import dataset, pipeline, storage
 from faceage_jax.distributed import mesh
-from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.io import files
 from faceage_jax.stored import model_folder
 from faceage_jax.training import checkpoints, loop

@@ -1,4 +1,4 @@
-"""`faceage export`."""
+"""`faceage export` writes a model as one ONNX or StableHLO file."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""The three output formats of `faceage predict`. Each is written one file at a time."""
+"""Prints the results of `faceage predict` as a table, JSON lines or CSV, one input file at a time."""
 
 import csv
 import json
@@ -30,7 +30,7 @@ Writer = Callable[[Outcome], None]
 
 
 def field_names(model: ModelInfo, at_least: Sequence[int]) -> list[str]:
-    """The fields in which this model gives an age."""
+    """Returns the fields in which this model gives an age."""
     in_years = ["age", "low", "high", "calibrated", *(f"p_at_least_{age}" for age in dict.fromkeys(at_least))]
     return in_years * (not model.scale.groups) + ["group"] * bool(model.groups)
 
@@ -69,7 +69,7 @@ def comma_separated(names: list[str]) -> Writer:
 
 
 def table(names: list[str]) -> Writer:
-    names = [name for name in names if name != "calibrated"]  # A warning says it of the model, and a note of a face.
+    names = [name for name in names if name != "calibrated"]  # The warning and the note column give this.
     widths, dashes = [max(len(name), 6) for name in names], ["-"] * len(names)
 
     def line(cells: list[str], box: str, note: str, path: str) -> None:
@@ -98,9 +98,9 @@ FORMATS = {"table": table, "jsonl": jsonl, "csv": comma_separated}
 
 
 def _fields(face: Any, names: Sequence[str]) -> dict[str, Any]:
-    """The named fields of a face, rounded. A field that it lacks is None."""
-    chances = {f"p_at_least_{age}": chance for age, chance in (getattr(face, "p_at_least", None) or {}).items()}
-    values = {name: chances.get(name, getattr(face, name, None)) for name in names}
+    """Returns the named fields of a face, rounded. A field that the face lacks is None."""
+    probabilities = {f"p_at_least_{age}": p for age, p in (getattr(face, "p_at_least", None) or {}).items()}
+    values = {name: probabilities.get(name, getattr(face, name, None)) for name in names}
     for name, value in values.items():
         if isinstance(value, float | np.ndarray):
             values[name] = np.round(np.float64(value), 1 if name == "landmarks" else 4).tolist()

@@ -1,4 +1,4 @@
-"""`faceage predict`."""
+"""`faceage predict` prints the age of each face in photos and videos."""
 
 import argparse
 import collections
@@ -21,6 +21,7 @@ from faceage_jax.inference.answers import OUTLIER, Face
 from faceage_jax.inference.estimator import AgeEstimator
 from faceage_jax.runtime import xla
 from faceage_jax.scoring import out_of_distribution
+from faceage_jax.stored import model_info
 from faceage_jax.stored.model_info import ModelInfo
 
 SOME_UNREADABLE = 3
@@ -31,17 +32,17 @@ log = logging.getLogger(__name__)
 def run(args: argparse.Namespace) -> int:
     if args.embedding and args.format != "jsonl":
         raise UserError("--embedding needs --format=jsonl.")
-    xla.dispatch_in_turn()
+    model = model_info.load(args.model)
+    age_fields.thresholds(args.at_least, model.scale)
+    _warn_of_limits(model)
+    xla.dispatch_in_turn()  # Loading a JAX model starts here. Nothing else in this module imports JAX.
     with xla.compilation_cache():
-        return _predict(args)
+        return predict_files(AgeEstimator(model, args.detector), args)
 
 
-def _predict(args: argparse.Namespace) -> int:
-    estimator = AgeEstimator.load(args.model, detector=args.detector)
-    scale = estimator.model.scale
-    age_fields.thresholds(args.at_least, scale)
-    _warn_of_limits(estimator.model)
-    # Listed before anything is drawn, so that copies written into an input folder are not read back.
+def predict_files(estimator: AgeEstimator, args: argparse.Namespace) -> int:
+    """Prints and draws the results with any backend, and returns the exit status."""
+    # The files are listed before anything is drawn, so that copies in an input folder are not read back.
     paths = [photo for path in args.paths for photo in listing.photos_at(path)]
     drawn, explained = (pictures.PictureFolder(folder) if folder else None for folder in (args.draw, args.explain))
     write = formats.FORMATS[args.format](formats.field_names(estimator.model, args.at_least or ()))
@@ -58,7 +59,7 @@ def _predict(args: argparse.Namespace) -> int:
         for number, face in enumerate(outcome.answers, start=1):
             if explained and isinstance(face, Face):
                 with explained.new(f"{Path(outcome.path).stem}.face{number}", ".png") as file:
-                    file.write(pictures.explanation_png(face, estimator.explain(face), scale))
+                    file.write(pictures.explanation_png(face, estimator.explain(face), estimator.model.scale))
     if note := out_of_distribution.note(doubts[OUTLIER], doubts.total()):
         log.warning("%s", note)
     if failed:
@@ -67,14 +68,14 @@ def _predict(args: argparse.Namespace) -> int:
 
 
 def _outcomes(estimator: AgeEstimator, paths: list[str], args: argparse.Namespace) -> Iterator[Outcome]:
-    for are_videos, run in itertools.groupby(paths, lambda path: listing.is_video(Path(path))):
+    for are_videos, group in itertools.groupby(paths, lambda path: listing.is_video(Path(path))):
         if not are_videos:
             results = estimator.predict_many(
-                run, at_least=args.at_least, cropped=args.cropped, embedding=args.embedding
+                group, at_least=args.at_least, cropped=args.cropped, embedding=args.embedding
             )
             yield from (Outcome(path or "", faces, faces.skipped, error) for path, faces, error in results)
             continue
-        for path in run:
+        for path in group:
             try:
                 tracks = estimator.predict_video(path, at_least=args.at_least)
             except UnreadablePhoto as error:
@@ -85,9 +86,9 @@ def _outcomes(estimator: AgeEstimator, paths: list[str], args: argparse.Namespac
 
 def _warn_of_limits(model: ModelInfo) -> None:
     if model.record["run"]["synthetic"]:
-        log.warning("This model was trained on synthetic drawings. Its ages for real faces mean nothing.")
+        log.warning("This model was trained on synthetic drawings. Its ages for real faces are meaningless.")
     if not model.calibration.calibrated and not model.scale.groups:
         basis = wording.people_or_photos(model.calibration.people, model.calibration.images)
         log.warning("This model's intervals are uncalibrated, because only %s in validation had exact ages.", basis)
     if model.alignment.method == "none":
-        log.warning("This model was trained with --align=none, so each photo is taken whole as one face.")
+        log.warning("This model was trained with --align=none, so it treats each whole photo as one face.")

@@ -1,4 +1,4 @@
-"""Turning a model's output for one face into an age, an interval and any doubt about them."""
+"""Turns a model's output for one face into an age, an interval and any doubt about them."""
 
 import dataclasses
 import numbers
@@ -31,7 +31,7 @@ def thresholds(at_least: AtLeast, scale: AgeScale) -> Thresholds:
     for age in ages:
         if not isinstance(age, numbers.Real) or age not in range(scale.first + 1, scale.last + 1):
             raise UserError(
-                f"This model knows {scale}, so it cannot tell who is at least {age!r:.20}. "
+                f"This model predicts {scale}, so it cannot tell who is at least {age!r:.20}. "
                 f"Ask about a whole age from {scale.first + 1} to {scale.last}."
             )
     return tuple(map(int, ages)) if isinstance(at_least, Iterable) else int(at_least)
@@ -63,8 +63,8 @@ def age_fields(model: ModelInfo, views: list[FaceCrop], output: ModelOutput, age
     widening = float(np.median(widenings))
     calibration = dataclasses.replace(own, stretch=own.stretch * widening, slope=own.slope / widening)
 
-    def chance(least: int) -> float:
-        return float(calibration.at_least(least, estimate, scale).mean())
+    def p_at_least(threshold: int) -> float:
+        return float(calibration.at_least(threshold, estimate, scale).mean())
 
     low, high = calibration.interval(estimate, scale)
     if low.max() > high.min():  # The frames may show two people.
@@ -74,5 +74,5 @@ def age_fields(model: ModelInfo, views: list[FaceCrop], output: ModelOutput, age
         "low": float(low.mean()),
         "high": float(high.mean()),
         "calibrated": own.calibrated and not fields["doubt"],
-        "p_at_least": {least: chance(least) for least in ages} if isinstance(ages, tuple) else ages and chance(ages),
+        "p_at_least": {t: p_at_least(t) for t in ages} if isinstance(ages, tuple) else ages and p_at_least(ages),
     }

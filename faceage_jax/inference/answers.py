@@ -1,8 +1,8 @@
-"""The results that the estimator returns. Their boxes are x, y, width and height, in the upright photo's pixels."""
+"""Defines what the estimator returns. Boxes are x, y, width and height, in the upright photo's pixels."""
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -65,7 +65,7 @@ class Skipped(NamedTuple):
     last_second: float | None = None
 
 
-Answer = TypeVar("Answer", bound=Age)
+Answer = TypeVar("Answer")
 
 
 class Answers(list[Answer]):
@@ -76,9 +76,11 @@ class Answers(list[Answer]):
         self.skipped = list(skipped)
 
 
-class Result(NamedTuple):
+class Result(NamedTuple, Generic[Answer]):
+    """The faces of one photo, or the reason why it could not be read."""
+
     path: str | None  # None for a photo that was not given by its path.
-    faces: Answers[Face]
+    faces: Answers[Answer]
     error: str | None = None
 
 

@@ -1,9 +1,9 @@
-"""`AgeEstimator`, which gives ages for the faces in photos and videos. This module imports no JAX."""
+"""`AgeEstimator` gives ages for the faces in photos and videos. This module imports no JAX."""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from jaxtyping import UInt8
@@ -35,15 +35,6 @@ class Backend(Protocol):
         """Returns ages, probabilities and embeddings as NumPy arrays, for one or more aligned faces."""
 
     def explain(self, face: Rgb) -> Explanation: ...
-
-
-class _Found(NamedTuple):
-    """The faces of one photo. The photo itself is dropped, so that little memory waits for the model."""
-
-    path: str | None
-    faces: Sequence[FaceCrop] = ()
-    skipped: Sequence[Skipped] = ()
-    error: str | None = None
 
 
 class AgeEstimator:
@@ -98,7 +89,7 @@ class AgeEstimator:
         at_least: AtLeast = None,
         cropped: bool = False,
         embedding: bool = False,
-    ) -> Iterator[Result]:
+    ) -> Iterator[Result[Face]]:
         """Yields a result for each photo, in order and in constant memory. A folder stands for its photos.
 
         An unreadable photo has an `error`, and does not stop the rest.
@@ -139,7 +130,8 @@ class AgeEstimator:
         _refuse_after_fork()
         return age_fields.thresholds(at_least, self.model.scale)
 
-    def _find(self, photo: Photo | UnreadablePhoto, cropped: bool, boxes: list[Box] | None = None) -> _Found:
+    def _find(self, photo: Photo | UnreadablePhoto, cropped: bool, boxes: list[Box] | None = None) -> Result[FaceCrop]:
+        """Crops the faces of a photo. The photo itself is dropped, so that little memory waits for the model."""
         path = os.fsdecode(photo) if isinstance(photo, str | os.PathLike) else None
         try:
             if isinstance(photo, UnreadablePhoto):
@@ -147,13 +139,13 @@ class AgeEstimator:
             photo = decode.detached(photo, copy=False)  # An open file can be read only once.
             faces = self._cropper.in_photo(photo, cropped) if boxes is None else self._cropper.in_boxes(photo, boxes)
         except UnreadablePhoto as error:
-            return _Found(path, error=str(error))
+            return Result(path, Answers(), str(error))
         if cropped or boxes:
-            return _Found(path, faces)
+            return Result(path, Answers(faces))
         skipped = [Skipped(face.box.xywh, face.skip_reason) for face in faces if face.skip_reason]
-        return _Found(path, [face for face in faces if not face.skip_reason], skipped)
+        return Result(path, Answers([face for face in faces if not face.skip_reason], skipped))
 
-    def _answer(self, photos: list[_Found], ages: Thresholds, embedding: bool) -> Iterator[Result]:
+    def _answer(self, photos: list[Result[FaceCrop]], ages: Thresholds, embedding: bool) -> Iterator[Result[Face]]:
         batch = [face for photo in photos for face in photo.faces]
         outputs = map(self._predict_batch(batch).at, ([row] for row in range(len(batch)))) if batch else ()
         for photo in photos:
@@ -169,7 +161,7 @@ class AgeEstimator:
                 )
                 for face, output in zip(photo.faces, outputs, strict=False)
             ]
-            yield Result(photo.path, Answers(faces, photo.skipped), photo.error)
+            yield Result(photo.path, Answers(faces, photo.faces.skipped), photo.error)
 
     def _predict_batch(self, faces: list[FaceCrop]) -> ModelOutput:
         return self._backend.predict(np.stack([face.crop for face in faces]))

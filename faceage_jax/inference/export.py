@@ -1,6 +1,5 @@
-"""Exporting a trained model as one ONNX or StableHLO file, which is written only if it agrees with JAX."""
+"""Exports a trained model as one ONNX or StableHLO file, which is written only if it agrees with JAX."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -21,7 +20,6 @@ from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import model_with
 from faceage_jax.stored.model_folder import SavedModel
-from faceage_jax.stored.model_info import CARD
 
 TOLERANCE_YEARS = 0.01
 _TOLERANCE_PROBABILITY = 1e-3
@@ -62,10 +60,10 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
         expected = *jax.device_get(target.jit(estimate)(arrays, images)), *_calibrated(model, Estimate(*got[:2]))
     gaps = np.array([np.abs(ours - theirs).max() for ours, theirs in zip(got, expected, strict=True)])
     in_years = np.isin(output_names(model), _IN_YEARS)
-    years, chance = float(gaps[in_years].max()), float(gaps[~in_years].max())
-    if not (years <= TOLERANCE_YEARS and chance <= _TOLERANCE_PROBABILITY):
+    years, probability = float(gaps[in_years].max()), float(gaps[~in_years].max())
+    if not (years <= TOLERANCE_YEARS and probability <= _TOLERANCE_PROBABILITY):
         raise UserError(
-            f"The {kind} model differs from JAX by {years:.3g} years and {chance:.3g} in a probability, so "
+            f"The {kind} model differs from JAX by {years:.3g} years and {probability:.3g} in a probability, so "
             "nothing was written. Try the other format, or the package versions in constraints.txt."
         )
     files.write_atomically(out, content)
@@ -74,10 +72,8 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
 
 def _is_replaceable(path: epath.Path) -> bool:
     """Tells whether a file is an earlier export, or empty."""
-    if (
-        not (files.is_bucket(path) or (os.path.isfile(path) and os.path.getsize(path) < _LARGEST_BYTES))
-        or path.is_dir()
-    ):
+    small_file = os.path.isfile(path) and os.path.getsize(path) < _LARGEST_BYTES
+    if path.is_dir() or not (small_file or files.is_bucket(path)):
         return False
     content = path.read_bytes()
     return not content or bool(_METADATA.search(content[-(1 << 20) :]))
@@ -92,7 +88,8 @@ def _calibrated(model: SavedModel, estimate: Estimate) -> tuple[Any, ...]:
 
 
 def _metadata(model: SavedModel) -> dict[str, Any]:
-    scale = model.architecture.scale
+    scale, run = model.architecture.scale, model.record["run"]
+    inherited = f"The model inherits the terms of its data ({run['dataset']}) and initial weights ({run['init']})."
     return {
         "outputs": output_names(model),
         "res": model.architecture.res,
@@ -100,19 +97,8 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
         "ages": None if scale.groups else [scale.first, scale.last],
         "groups": model.groups,
         "calibrated": all(model.calibration.at(age).calibrated for age in scale.bins),
-        "terms": _terms(model),
+        "terms": model.card() or " ".join([*model.terms, inherited]),
     }
-
-
-def _terms(model: SavedModel) -> str:
-    """Returns the model card, which states the licence terms, or a summary if the model has no card."""
-    with contextlib.suppress(FileNotFoundError, UserError):
-        return model.locate(CARD).read_bytes().decode(errors="replace")
-    run = model.record["run"]
-    inherited = (
-        f"The model inherits the terms of its data ({run['dataset']}) and of its initial weights ({run['init']})."
-    )
-    return " ".join([*model.terms, inherited])
 
 
 def _stablehlo(function: Function, model: SavedModel) -> tuple[bytes, Function]:

@@ -1,4 +1,4 @@
-"""The estimator's backend for a JAX model. Prediction imports JAX only through this module."""
+"""Runs a JAX model for the estimator. Prediction imports JAX only through this module."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from faceage_jax.distribution import ModelOutput
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.inference.answers import Explanation, TreePath
 from faceage_jax.models import target
+from faceage_jax.models.heads.forest import ForestHead
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Images
 from faceage_jax.models.weights import Arrays, model_with
@@ -16,7 +17,7 @@ from faceage_jax.runtime import xla
 from faceage_jax.stored import model_folder
 from faceage_jax.stored.model_info import ModelInfo
 
-BATCH_SIZES = (1, 4, 16)  # The only shapes that are ever compiled.
+BATCH_SIZES = (1, 4, 16)  # Only these shapes are compiled.
 PATHS_PER_TREE = 3
 
 
@@ -29,12 +30,12 @@ class JaxBackend:
         def predict(arrays: Arrays, images: Images) -> ModelOutput:
             return model_with(model.architecture, model.compute, arrays).predict(images)
 
-        def look_inside(arrays: Arrays, images: Images) -> tuple[Any, Any]:
+        def explain_batch(arrays: Arrays, images: Images) -> tuple[Any, Any]:
             network = model_with(model.architecture, Compute(), arrays)
             outputs, features = network(images)
-            return features.head_maps, network.head.tree_leaves(outputs)
+            return features.head_maps, network.head.tree_leaves(outputs) if isinstance(network.head, ForestHead) else ()
 
-        self._predict_batch, self._look_inside = target.jit(predict), target.jit(look_inside)
+        self._predict_batch, self._explain_batch = target.jit(predict), target.jit(explain_batch)
 
     def predict(self, faces: np.ndarray) -> ModelOutput:
         parts = []
@@ -46,7 +47,7 @@ class JaxBackend:
         return ModelOutput.joined(parts)
 
     def explain(self, face: Rgb) -> Explanation:
-        energy, forest = jax.device_get(self._look_inside(self._arrays, face[None]))
+        energy, forest = jax.device_get(self._explain_batch(self._arrays, face[None]))
         maps = None if energy is None else np.moveaxis(energy[0] / np.maximum(energy[0].max((0, 1)), 1e-30), -1, 0)
         return Explanation(maps, _likeliest_paths(*forest) if forest else [])
 

@@ -1,4 +1,4 @@
-"""A fingerprint of a user's backbone or head, so that editing it makes another run.
+"""Computes a fingerprint of a user's backbone or head, so that editing it makes another run.
 
 It reads each function's source text, without comments and layout. Where Python has no source, it reads the bytecode.
 """
@@ -22,7 +22,7 @@ _INSTALLED = re.compile("(site|dist)-packages")
 
 
 def code_digest(spec: type, from_source: bool = True) -> str:
-    """A hash of the spec, and of every class, function and constant of the user's that it reaches."""
+    """Hashes the spec, and every class, function and constant of the user's that it uses."""
     visited: dict[int, Any] = {}  # Holds the values too, so that no id is used twice.
 
     def is_users(module: str | None) -> bool:
@@ -87,5 +87,5 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_written(name: str, member: Any) -> bool:
-    """As opposed to what Python, dataclasses and Flax add to a class."""
+    """Tells whether the user wrote this member of a class, rather than Python, dataclasses or Flax."""
     return inspect.isfunction(member) or not ("__" in name or name == "_abc_impl")

@@ -17,8 +17,8 @@ from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate
 from faceage_jax.io.hub import Published
 
-# One random key for each image while training; None in evaluation. A key for each image, and not for
-# the batch, keeps dropout the same however the batch is cut over devices and micro-batches.
+# Training has one random key for each image, and evaluation has None. With a key for each image,
+# dropout is the same however the batch is divided over devices and micro-batches.
 Keys = Key[Array, " batch"] | None
 FeatureMap = Float[Array, "batch height width channels"]
 Outputs = Float[Array, "batch units"]
@@ -30,7 +30,7 @@ Stages = Sequence[Iterable[nnx.Module]]
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
-    """How a model is evaluated, as opposed to what it is. Parameters are float32 throughout."""
+    """The precision and memory settings with which a model is computed. Parameters are always float32."""
 
     dtype: str = "float32"
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
@@ -42,7 +42,7 @@ class Compute:
 
 
 class Table(nnx.Param):
-    """A parameter that weight decay leaves alone although it is no vector, such as a table of positions."""
+    """A parameter that gets no weight decay although it has several axes, such as a table of positions."""
 
 
 class Features(NamedTuple):
@@ -64,16 +64,16 @@ class Backbone(nnx.Module):
         raise NotImplementedError
 
     def stages_in_order(self) -> Stages:
-        """For `optimizer.stage_decay`. What is in no stage learns at the full rate."""
+        """Groups the modules for `optimizer.stage_decay`. A module that is in no stage learns at the full rate."""
         return []
 
     def links(self) -> list[Link]:
-        """For `train_blocks`, the same function as a chain: the stem, each block, and the pooling."""
+        """Returns the backbone as a chain of the stem, each block and the pooling, which `train_blocks` cuts."""
         return [Link([self], lambda images, keys: self(images, keys).pooled)]
 
 
 class Head(nnx.Module):
-    # A head with state that gradients don't train asks for `refit` every so many steps, on so many images.
+    # For state that gradients do not train, `refit` is called every `refit_every` steps on `refit_samples` images.
     refit_every: int = 0
     refit_samples: int = 0
 
@@ -94,22 +94,18 @@ class Head(nnx.Module):
         """Fits a new head to the training labels, before it has seen an image."""
 
     def inherit(self, trained: "Head") -> bool:
-        """Takes what it can from a trained head of another shape or range. False if there was nothing to take."""
+        """Copies weights from a trained head of another shape or range, and returns False if none fit."""
         return False
 
     def refit(self, outputs: Outputs, labels: Labels, mask: Bool[Array, " batch"]) -> None:
         raise NotImplementedError
 
-    def tree_leaves(self, outputs: Outputs) -> Any:
-        """For explanations of a head made of trees: each leaf's log-weight, age and deviation."""
-        return None
-
 
 class BackboneSpec:
-    """A field named `size` takes the config's size."""
+    """The settings of a backbone. A field named `size` takes the config's size."""
 
     name: ClassVar[str]
-    # Of RGB values from 0 to 1. These are ImageNet's.
+    # These apply to RGB values from 0 to 1. The defaults are ImageNet's.
     input_mean: ClassVar[tuple[float, float, float]] = (0.485, 0.456, 0.406)
     input_std: ClassVar[tuple[float, float, float]] = (0.229, 0.224, 0.225)
 
@@ -117,15 +113,15 @@ class BackboneSpec:
         raise NotImplementedError
 
     def published(self) -> Published | None:
-        """The weights that a run starts from by default."""
+        """Returns the weights that a run starts from by default."""
         return None
 
     def convert(self, fresh: NamedArrays, stored: NamedArrays, published: bool) -> NamedArrays:
-        """The arrays of `fresh`, a new backbone's, that a weight file replaces. `published` if it is that file."""
+        """Converts a weight file's arrays to replace those in `fresh`. `published` is true for the default file."""
         return {name: stored[name] for name in fresh}
 
     def resize(self, name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """An array that was trained at another resolution, and so has another shape."""
+        """Fits an array that was trained at another resolution to the new shape."""
         return array
 
 

@@ -1,4 +1,4 @@
-"""The model, which joins a backbone and a head, and the architecture from which it is built."""
+"""Defines the model, which joins a backbone and a head, and the architecture from which it is built."""
 
 import dataclasses
 import logging
@@ -32,7 +32,7 @@ class Architecture:
     scale: AgeScale = dataclasses.field(default_factory=AgeScale)
     flip_average: bool = False  # Estimate from the face and its mirror image.
     median: bool = False  # Answer with the distribution's median, not the head's own estimate.
-    train_blocks: int | None = None  # Only so many of the backbone's last blocks learn. None is the whole backbone.
+    train_blocks: int | None = None  # How many of the last blocks are trained. None trains the whole backbone.
     # Hashes of the code of a user's parts. They count in equality, so that an edited part is compiled again.
     code: tuple[str, ...] = dataclasses.field(init=False, repr=False)
 

@@ -1,4 +1,4 @@
-"""Choosing the precision for the machine."""
+"""Chooses the precision for the machine."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ def compute_named(name: str, platform: str = "cpu", remat: bool = False) -> Comp
 
 
 def served() -> Compute:
-    """Whatever trained a model, this validates, calibrates, scores and predicts."""
+    """Returns the precision of validation, calibration, scoring and prediction, whatever was used in training."""
     if (name := os.environ.get("FACEAGE_PRECISION") or "auto") not in ("auto", "float32", "mixed"):
         raise UserError(f"FACEAGE_PRECISION is {name!r}. Set it to auto, float32 or mixed.")
     return Compute(bfloat16_products=_cpu_multiplies_bfloat16() if name == "auto" else name == "mixed")
@@ -27,6 +27,6 @@ def served() -> Compute:
 
 @functools.cache
 def _cpu_multiplies_bfloat16() -> bool:
-    """Elsewhere XLA would emulate it, more slowly than float32."""
+    """Tells whether the CPU has bfloat16 instructions. Without them, bfloat16 is slower than float32."""
     about = Path("/proc/cpuinfo")
     return jax.default_backend() == "cpu" and about.exists() and "avx512_bf16" in about.read_text()

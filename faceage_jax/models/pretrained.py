@@ -1,8 +1,6 @@
-"""Loading a file of pretrained weights into a backbone."""
+"""Loads a file of pretrained weights into a backbone."""
 
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -15,11 +13,13 @@ from faceage_jax.runtime import parallel
 
 
 def converted(spec: BackboneSpec, fresh: Arrays, path: Path, published: bool) -> Arrays:
-    """The file's arrays, converted to replace those of the newly initialised backbone `fresh`."""
+    """Returns the file's arrays, converted to replace those of the newly initialised backbone `fresh`."""
     remedy = f"Use weights laid out as those published for {spec.name} at this size, or init=random."
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            arrays = spec.convert(fresh, _OnDemand(file), published)
+            # SigLIP's file also holds a large text encoder, which is never read.
+            names = [name for name in file.keys() if not name.startswith("text_model.")]  # noqa: SIM118
+            arrays = spec.convert(fresh, {name: np.asarray(file.get_tensor(name), "f4") for name in names}, published)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is not a safetensors file ({error}). {remedy}") from error
     except KeyError as error:
@@ -31,26 +31,8 @@ def converted(spec: BackboneSpec, fresh: Arrays, path: Path, published: bool) ->
 
 
 def fixed_by(architecture: Architecture, path: Path, published: bool) -> Arrays:
-    """The model's arrays that come entirely from the file, with no randomly initialised part."""
+    """Returns the model's arrays that come entirely from the file, with no randomly initialised part."""
     shapes = part_of(expected_shapes(architecture), "backbone")
     unknown = {name: np.broadcast_to(np.float32(np.nan), shape) for name, shape in shapes.items()}
     arrays = converted(architecture.backbone, unknown, path, published)
     return {f"backbone.{name}": array for name, array in arrays.items() if not np.isnan(array.sum())}
-
-
-class _OnDemand(Mapping[str, np.ndarray]):
-    """Reads each array only when it is needed, since a file may also hold a text tower."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self._names = file, set(file.keys())
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._file.get_tensor(name).astype(np.float32, copy=False)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

@@ -1,4 +1,4 @@
-"""Backbones and heads by name. Ours and a user's come in by the same door."""
+"""Finds backbones and heads by name. The built-in ones and a user's own are registered in the same way."""
 
 import dataclasses
 import functools
@@ -36,13 +36,13 @@ def register(name: str) -> Callable[[Spec], Spec]:
 
 
 def specs(kind: str) -> dict[str, Any]:
-    """Every "backbone" or every "head"."""
+    """Returns every registered spec of a kind, which is "backbone" or "head"."""
     _import_ours()
     return {name: spec for name, spec in sorted(_SPECS.items()) if issubclass(spec, _KINDS[kind])}
 
 
 def defaults(spec: Any) -> dict[str, Any]:
-    """The spec's section of the config."""
+    """Returns the spec's section of the config."""
     return {field.name: field.default for field in dataclasses.fields(spec) if field.name != "size"}
 
 

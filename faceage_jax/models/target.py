@@ -1,9 +1,9 @@
-"""The devices that a program is being traced for. Layers choose their form by these, not by the machine that traces."""
+"""Tells layers which devices a program is traced for, so that the tracing machine does not decide their form."""
 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, PartitionSpec
@@ -13,26 +13,20 @@ from faceage_jax.runtime import xla
 
 BATCH_AXIS = "data"
 
-
-class Target(NamedTuple):
-    platform: str  # "cpu", "gpu" or "tpu", or "portable" for a runtime that is not XLA's.
-    mesh: Mesh | None = None  # The batch is sharded over it.
-
-
-_current = jax.make_user_context()  # JAX includes it in the keys of its caches.
+_current = jax.make_user_context()  # It holds a platform and a mesh. JAX includes it in the keys of its caches.
 
 
 def platform() -> str:
-    """Outside `tracing_for`, the platform that a plain `jax.jit` compiles for."""
-    return _current.value.platform if _current.value else jax.default_backend()
+    """Returns "cpu", "gpu" or "tpu", or "portable" while tracing for a runtime other than XLA."""
+    return _current.value[0] if _current.value else jax.default_backend()
 
 
 def tracing_for(platform: str, mesh: Mesh | None = None) -> contextlib.AbstractContextManager[Any]:
-    return _current(Target(platform, mesh))
+    return _current((platform, mesh))
 
 
 def traced_for(function: Callable[..., Any], platform: str, mesh: Mesh | None = None) -> Callable[..., Any]:
-    """`function` with the layers' forms for `platform`, and with float32 products computed in full float32.
+    """Wraps `function` to use the layers' forms for `platform`, and to compute float32 products in full float32.
 
     By default a GPU would round their inputs to TF32 and a TPU to bfloat16, which moves ages by up to 0.25 years.
     """
@@ -46,7 +40,7 @@ def traced_for(function: Callable[..., Any], platform: str, mesh: Mesh | None = 
 
 
 def jit(function: Callable[..., Any], mesh: Mesh | None = None, **options: Any) -> Any:
-    """`jax.jit` with our forms, precision and compiler options, for `mesh` or else for the default device."""
+    """Applies `jax.jit` with our layer forms, precision and compiler options, for `mesh` or the default device."""
     platform = platform_of(mesh) if mesh else jax.default_backend()
     return jax.jit(traced_for(function, platform, mesh), compiler_options=xla.compiler_options(platform), **options)
 
@@ -57,7 +51,7 @@ def platform_of(mesh: Mesh) -> str:
 
 def on_each_device(function: Callable[[Array, Array], Array], batch: Array, weights: Array) -> Array:
     """Runs `function` on each device's own images, for operations that XLA would run on the whole batch everywhere."""
-    mesh = _current.value and _current.value.mesh
+    mesh = _current.value and _current.value[1]
     if mesh is None or mesh.size == 1:
         return function(batch, weights)
     sharded = PartitionSpec(BATCH_AXIS)

@@ -1,4 +1,4 @@
-"""A model's arrays by name, apart from its structure: what jit, Orbax and safetensors handle."""
+"""Separates a model's named arrays from its structure, because jit, Orbax and safetensors handle only arrays."""
 
 import functools
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def weights_of(module: nnx.Module) -> Weights:
 
 
 def part_of(named: Mapping[str, Any], part: str) -> Arrays:
-    """The entries of the "backbone" or the "head", by their names inside it."""
+    """Returns the entries of the "backbone" or the "head", by their names inside it."""
     return {name.removeprefix(f"{part}."): value for name, value in named.items() if name.startswith(f"{part}.")}
 
 
@@ -51,7 +51,7 @@ def frozen_names(architecture: Architecture) -> frozenset[str]:
 
 
 def blank_model(architecture: Architecture) -> AgeModel:
-    """A model with shapes in place of arrays."""
+    """Returns a model with shapes in place of arrays."""
     return nnx.merge(*_structure(architecture, Compute()), copy=True)
 
 

@@ -1,18 +1,12 @@
-"""Records that hold for some ages only, and leave all other ages to an earlier record."""
+"""Defines records that hold for some ages only, and leave all other ages to an earlier record."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-from jaxtyping import Bool
-
 from faceage_jax.distribution import Years
 
 Spans = tuple[tuple[float, float], ...]  # Ranges of estimated ages, in rising order.
-
-
-def inside(ages: Years, spans: Spans) -> Bool[Any, " faces"]:
-    return sum((low <= ages) & (ages <= high) for low, high in spans) > 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +21,7 @@ class AgeLimited:
 
     def at(self, age: float) -> Self:
         """Returns the single layer that holds for a face with this estimate."""
-        if self.elsewhere and not inside(age, self.ages):
+        if self.elsewhere and not self._holds_for(age):
             return self.elsewhere.at(age)
         return dataclasses.replace(self, ages=(), elsewhere=None)
 
@@ -36,6 +30,8 @@ class AgeLimited:
         own = compute(self)
         if not self.elsewhere:
             return own
-        holds = inside(ages, self.ages)
-        others = self.elsewhere.for_each(ages, compute)
+        holds, others = self._holds_for(ages), self.elsewhere.for_each(ages, compute)
         return ages.__array_namespace__().where(holds[:, None] if own.ndim > 1 else holds, own, others)
+
+    def _holds_for(self, ages: Years) -> Any:
+        return sum((low <= ages) & (ages <= high) for low, high in self.ages) > 0

@@ -29,9 +29,9 @@ class Calibration(AgeLimited):
     people: int = 0
     images: int = 0
     stretch: float = 1.0  # Multiplies the distances from the estimate to the 5% and 95% quantiles.
-    slope: float = _PLAIN_SLOPE  # With `offset`, from an age's margin (see `_margins`) to log-odds.
+    slope: float = _PLAIN_SLOPE  # With `offset`, it maps a margin (see `_margins`) to log-odds.
     offset: float = 0.0
-    minors: int = 0  # Validation photos behind `challenge_ages`.
+    minors: int = 0  # The number of validation photos of minors that `challenge_ages` rests on.
     challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -78,13 +78,13 @@ class Calibration(AgeLimited):
         """Returns P(age >= t) for every t of the scale."""
         xp = estimate.age.__array_namespace__()
 
-        def chances(layer: Self) -> Float[Any, "faces bins-1"]:
+        def probabilities(layer: Self) -> Float[Any, "faces bins-1"]:
             if not layer.calibrated:
                 return xp.flip(xp.flip(estimate.probabilities[:, 1:], 1).cumsum(1), 1).clip(0, 1)
             margins = _margins(distribution.spread(estimate, scale), scale)
             return xp.exp(-xp.logaddexp(0, -layer.slope * margins - layer.offset))
 
-        return xp.concatenate([xp.ones_like(estimate.age)[:, None], self.for_each(estimate.age, chances)], axis=1)
+        return xp.concatenate([xp.ones_like(estimate.age)[:, None], self.for_each(estimate.age, probabilities)], axis=1)
 
 
 def challenge_ages(estimates: Years, labels: Ranges) -> dict[str, int]:
@@ -121,8 +121,8 @@ def _platt(margins: Float[np.ndarray, "faces bins-1"], ages: Years, scale: AgeSc
 
     def loss(line: np.ndarray) -> float:
         fitted = line[0] * margins + line[1]
-        pull = 0.5 * np.square(line - (_PLAIN_SLOPE, 0)).sum()  # Keeps the fit finite when no face is misjudged.
-        return float((np.logaddexp(0, fitted) - truth * fitted).sum() + pull) / len(ages)
+        penalty = 0.5 * np.square(line - (_PLAIN_SLOPE, 0)).sum()  # It keeps the fit finite if no face is wrong.
+        return float((np.logaddexp(0, fitted) - truth * fitted).sum() + penalty) / len(ages)
 
     slope, offset = scipy.optimize.minimize(loss, (_PLAIN_SLOPE, 0.0), bounds=((0.01, None), (None, None))).x
     return float(slope), float(offset)

@@ -1,4 +1,4 @@
-"""A correction of a model's bias: a rising, piecewise-linear function of its estimate."""
+"""Corrects a model's bias with an increasing, piecewise-linear function of its estimate."""
 
 import dataclasses
 import itertools
@@ -109,5 +109,5 @@ def covered_spans(estimates: Years, ages: Years, people: People) -> Spans:
 
 
 def _fade_years(change: float) -> float:
-    """Returns how many years the shift needs to change by so much."""
+    """Returns how many years the shift needs to change by `change`."""
     return max(1.0, change / (_STEEPEST_FADE - 1), change / (1 / _STEEPEST_FADE - 1))

@@ -1,4 +1,4 @@
-"""The summary of a result, which is printed and heads the report and the model card."""
+"""Summarises a result in a few lines, which are printed and also begin the report and the model card."""
 
 from typing import Any
 
@@ -23,7 +23,6 @@ def headline(metrics: dict[str, Any]) -> list[str]:
             labels = wording.count_of(test["ranges"], "label is a range", "labels are ranges")
             lines.append(f"The MAE leaves out ranges: {labels}, and {test['inside']:.1%} of their estimates are inside")
         lines += [_intervals(test)] if "mae" in test else []
-        lines += _age_check(test.get("age_check_targets", {}))
     elif folds:
         reason = "runtime.score_test is off" if metrics.get("test_withheld") else "there are no test images to score"
         lines = [f"No test score on {data}: {reason}"]
@@ -60,16 +59,3 @@ def _intervals(test: dict[str, Any]) -> str:
         f"90% intervals ({f'calibrated on {basis}' if test['calibrated'] else lacking}) contain "
         f"{test['coverage']:.1%} of the true ages, and are {test['interval_width']:.1f} years wide on average"
     )
-
-
-def _age_check(targets: dict[str, Any]) -> list[str]:
-    share, check = next(iter(targets.items()), (None, None))
-    if not (share and check and check["minors_accepted"]["of"]):
-        return []
-    minors, adults = ("{count:,} of {of:,}".format(**check[key]) for key in ("minors_accepted", "adults_rejected"))
-    basis = wording.count_of(check["validation_minors"], "validation photo")
-    return [
-        f"A challenge age of {wording.span(check['challenge_age'])} should accept at most {float(share):.0%} of minors "
-        f"(from {basis} of minors{'' if check['enough_minors'] else ', too few to be sure'}). "
-        f"In the test it accepts {minors} photos of minors, and rejects {adults} photos of adults"
-    ]

@@ -1,4 +1,4 @@
-"""Scores from a table of predictions."""
+"""Computes scores from a table of predictions."""
 
 import itertools
 from typing import Any
@@ -41,7 +41,7 @@ def main_figure(scores: dict[str, Any]) -> str:
 
 
 def confidence_interval(figure: str, scores: Scores, people: People) -> list[float] | None:
-    """Returns the 95% interval of a main figure, for a run's results and for `compare` alike."""
+    """Returns the 95% interval of a main metric, for a run's results and for `compare` alike."""
     return mae_interval(scores, people) if figure == "mae" else share_interval(scores, people)
 
 

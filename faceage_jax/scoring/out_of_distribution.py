@@ -1,4 +1,4 @@
-"""The out-of-distribution check, which compares a face with the calibration faces. It stores only their statistics."""
+"""Checks whether a face is out of distribution, using only stored statistics of the calibration faces."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -41,7 +41,7 @@ class Gaussian(NamedTuple):
     @classmethod
     def fit(cls, points: Points) -> Self:
         mean, deviation = points.mean(0), points.std(0)
-        deviation = deviation + 0.1 * deviation.mean() + 1e-9  # A unit that is nearly dead must not decide alone.
+        deviation = deviation + 0.1 * deviation.mean() + 1e-9  # A nearly constant feature must not dominate.
         standard, count = (points - mean) / deviation, min(_DIRECTIONS, len(points) // 4, len(mean) // 2)
         # Only the longest axes are wanted. The jitter keeps identical points from stalling the search for them.
         random = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The table of scored photos, from which predictions.csv and all metrics are made."""
+"""Holds the table of scored photos, from which predictions.csv and all metrics are made."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Predictions:
         rows, age_groups = [dataset.rows[index] for index in indices], dataset.description.groups
         years: dict[str, Any] = {"label": [row.label for row in rows]}
         columns: dict[str, Any] = {
-            # As objects, since NumPy pads every string to the longest.
+            # Strings are kept as objects, because NumPy would pad them all to the longest.
             **{
                 name: np.array([getattr(row, name) for row in rows], object)
                 for name in ("path", "subject", "person", "digest")
@@ -61,7 +61,7 @@ class Predictions:
             years["low"], years["high"] = calibration.interval(estimate, scale)
             years |= {f"p_at_least_{age}": calibration.at_least(age, estimate, scale) for age in CHECK_AGES}
             columns["calibrated"] = np.array([calibration.at(age).calibrated for age in estimate.age], int)
-        # Rounded before any metric is taken, so that the file reproduces the metrics exactly.
+        # Values are rounded before any metric is computed, so that the file reproduces the metrics exactly.
         columns |= {name: np.array(column, float).round(5) for name, column in years.items()}
         return cls(
             age_groups, columns, {name: np.array([row.groups[name] for row in rows], object) for name in rows[0].groups}
@@ -95,7 +95,7 @@ class Predictions:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the photos and their labels, in the data set's order."""
+        """Returns a hash of the photos and their labels, in the data set's order."""
         order = np.argsort(self["dataset_row"])
         return files.fingerprint([self["digest"][order].tolist(), self.labels[order].tolist()])
 
@@ -113,13 +113,13 @@ class Predictions:
 
     @property
     def errors(self) -> np.ndarray:
-        """Predicted minus true age in years, which is 0 inside a range."""
+        """Returns predicted minus true age in years, which is 0 inside a range."""
         if not self.in_years:  # A model of age groups errs by a number of groups.
             return self["predicted_group"] - self["true_group"]
         return years_outside(self["predicted_age"], self.labels).round(5)
 
     def scores(self, figure: str) -> np.ndarray:
-        """Returns each photo's score under `mae`, `exact` or `inside`, or NaN if that figure does not cover it."""
+        """Returns each photo's score under `mae`, `exact` or `inside`, or NaN if that metric does not cover it."""
         if figure == "exact":
             return (self["true_group"] == self["predicted_group"]).astype(float)
         if figure == "mae":

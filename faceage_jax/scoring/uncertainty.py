@@ -1,4 +1,4 @@
-"""95% confidence intervals for scores. They allow for the choice of test people, and of seeds if there are several.
+"""Computes 95% confidence intervals for scores, which allow for the choice of test people and of seeds.
 
 One person's photos tend to be right or wrong together, so the unit of every computation here is the person.
 """

@@ -1,4 +1,4 @@
-"""The model card, which is README.md in a model folder."""
+"""Writes the model card, which is README.md in a model folder."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -67,5 +67,5 @@ def recalibrated(card: str, summary: list[str], terms: Sequence[str]) -> str:
 
 
 def _indented(lines: list[str]) -> str:
-    """Names come from the user. In an indented block, Markdown shows them as plain text."""
+    """Indents lines, so that Markdown shows the user's names in them as plain text."""
     return "\n".join(f"    {line}".rstrip() for line in "\n".join(lines).splitlines())

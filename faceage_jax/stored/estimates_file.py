@@ -1,4 +1,4 @@
-"""estimates.safetensors, a run's raw estimates. Pooling reads this file, because users may edit the CSV."""
+"""estimates.safetensors holds a run's raw estimates. Pooling reads this file, because users may edit the CSV."""
 
 from typing import NamedTuple
 

@@ -26,7 +26,7 @@ def seen_record(stored: dict[str, Any], model_version: int) -> dict[str, Any]:
     """Returns the content of seen.json. Version 1 did not list validation photos apart, so all count as trained on."""
     if model_version > 1:
         return stored
-    note = "The source model or an ancestor is of format 1, and knows a near-copy only beside its original."
+    note = "The source model or an ancestor is of format 1, so it recognises a near-copy only beside its original."
     nothing: dict[str, Any] = {"photos": [], "likenesses": [], "people": {}}
     return {"trained": stored | {"likenesses": []}, "validated": nothing, "notes": [note]}
 

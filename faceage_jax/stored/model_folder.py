@@ -1,4 +1,4 @@
-"""Saving and loading a trained model with its weights. A model folder holds safetensors and JSON, and no code."""
+"""Saves and loads a trained model with its weights. A model folder holds safetensors and JSON, and no code."""
 
 import dataclasses
 import hashlib
@@ -45,9 +45,9 @@ class SavedModel(ModelInfo):
 def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, Any], card: str | None = None) -> None:
     """Writes the model folder. Unless a `card` is given, the model card is made from `metrics`."""
     fetched = model.base.names & frozen_names(model.architecture) if model.base else frozenset()
-    familiar, gaussians = model.ood.to_stored()
+    ood, gaussians = model.ood.to_stored()
     if gaussians:
-        familiar["sha256"] = _write_arrays(folder / OOD_ARRAYS, gaussians)
+        ood["sha256"] = _write_arrays(folder / OOD_ARRAYS, gaussians)
     own_arrays = {name: model.arrays[name] for name in model.arrays.keys() - fetched}
     record = {
         "format_version": FORMAT_VERSION,
@@ -57,7 +57,7 @@ def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, A
         "base": model.base.published._asdict() if model.base and fetched else None,
         "run": metrics["run"],
         "weights_sha256": _write_arrays(folder / WEIGHTS, own_arrays),
-        "familiar": familiar,
+        "familiar": ood,
     }
     files.write_json(folder / SEEN, seen.to_json())
     files.write_atomically(folder / CARD, card or model_card(metrics, model.architecture.scale, model.calibration))
@@ -83,7 +83,7 @@ def load(model: str | os.PathLike[str] | ModelInfo) -> SavedModel:
 
 
 def _write_arrays(path: epath.Path, arrays: Arrays) -> str:
-    """Returns the file's SHA-256."""
+    """Writes a safetensors file, and returns its SHA-256."""
     content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     files.write_atomically(path, content)
     return hashlib.sha256(content).hexdigest()

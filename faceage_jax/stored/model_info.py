@@ -1,4 +1,4 @@
-"""Everything about a stored model except its network. It imports no JAX, so it serves any backend."""
+"""Reads everything about a stored model except its network. It imports no JAX, so it serves any backend."""
 
 import contextlib
 import dataclasses
@@ -52,7 +52,7 @@ class ModelInfo:
 
     @property
     def digest(self) -> str:
-        """A hash of the weights, and of what `faceage calibrate` changed."""
+        """Returns a hash of the weights, and of what `faceage calibrate` changed."""
         own, base, calibrated = self.record["weights_sha256"][:16], self.record["base"], None
         if "calibrated_on" in self.record["run"]:
             calibrated = [self.record["architecture"].get("shift", 0.0), self.calibration.stretch]
@@ -62,7 +62,7 @@ class ModelInfo:
 
     @property
     def terms(self) -> list[str]:
-        """The licence terms that pass to every model that is fine-tuned or distilled from this one."""
+        """Returns the licence terms that pass to every model that is fine-tuned or distilled from this one."""
         return list(self.record["run"].get("terms", ()))
 
     def label(self, named: str) -> str:
@@ -94,13 +94,13 @@ def load(model: str | os.PathLike[str]) -> ModelInfo:
     files.check_format(stored, FORMAT_VERSION, path)
     with files.parsing(path):
         record = migrations.model_record(stored)
-        familiar = record["familiar"] or {}
-        arrays = checked_arrays(locate(OOD_ARRAYS), familiar["sha256"]) if "sha256" in familiar else {}
+        ood = record["familiar"] or {}
+        arrays = checked_arrays(locate(OOD_ARRAYS), ood["sha256"]) if "sha256" in ood else {}
         return ModelInfo(
             Alignment.from_json(record["alignment"]),
             Calibration.from_json(record["calibration"]),
             AgeScale.from_json(record["architecture"]["scale"]).groups or tuple(record["groups"]),
-            OodRecord.from_stored(familiar, arrays) if familiar else OodRecord(),
+            OodRecord.from_stored(ood, arrays) if ood else OodRecord(),
             migrations.correction(record),
             record,
             locate,
@@ -110,7 +110,7 @@ def load(model: str | os.PathLike[str]) -> ModelInfo:
 def checked_arrays(path: epath.Path, sha256: str) -> dict[str, np.ndarray]:
     content = path.read_bytes() if path.exists() else b""
     if hashlib.sha256(content).hexdigest() != sha256:
-        raise UserError(f"{path} is missing, damaged or another model's. Copy the whole model folder again.")
+        raise UserError(f"{path} is missing, damaged or from another model. Copy the whole model folder again.")
     return safetensors.numpy.load(content)
 
 

@@ -1,4 +1,4 @@
-"""Composing, writing and reading the results of one fold or many: metrics.json, predictions.csv and the report."""
+"""Composes, writes and reads the results of one fold or many: metrics.json, predictions.csv and the report."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -59,10 +59,7 @@ def compose(
         test = _test_scores(predictions, folds)
         metrics |= {"covers": _covers(run, test, len(folds), of_folds), "test": test}
         if skipped := sorted(predictions.groups.keys() - test["by_group"].keys()):
-            notes = [
-                *notes,
-                f"No scores by {', '.join(skipped)}: such a column has too many distinct values to be a group.",
-            ]
+            notes = [*notes, f"There are no scores by {', '.join(skipped)}, because of too many distinct values."]
     return metrics | {
         "notes": notes + _left_out(folds) + _further_sets(folds),
         "folds": [dataclasses.asdict(fold) for fold in folds],
@@ -146,8 +143,6 @@ def _span(values: list[int]) -> list[int]:
 
 
 def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
-    if not folds:
-        return []
     notes = []
     if photos := sum(fold.seen_photos for fold in folds):
         people = sum(fold.seen_people for fold in folds)
@@ -157,11 +152,11 @@ def _left_out(folds: Sequence[FoldRecord]) -> list[str]:
             "validated on. They were recognised by file, near-copy or subject id."
         )
     each = " in a fold, at most" if len(folds) > 1 else ""
-    if copies := max(fold.copies_dropped for fold in folds):
+    if copies := max((fold.copies_dropped for fold in folds), default=0):
         notes.append(f"Not used: {wording.count_of(copies, 'copy', 'copies')}, identical or nearly identical{each}.")
-    if faceless := max(fold.no_face_dropped for fold in folds):
-        notes.append(f"Not used: {wording.count_of(faceless, 'picture')} in which no face was found{each}.")
-    if overlap := max(fold.overlap_dropped for fold in folds):
+    if faceless := max((fold.no_face_dropped for fold in folds), default=0):
+        notes.append(f"Not used: {wording.count_of(faceless, 'photo')} in which no face was found{each}.")
+    if overlap := max((fold.overlap_dropped for fold in folds), default=0):
         notes.append(f"Not trained on: {wording.count_of(overlap, 'photo')} of people who are in the test set{each}.")
     return notes
 

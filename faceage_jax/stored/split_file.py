@@ -1,4 +1,4 @@
-"""split.csv: the part that each photo has in a run, in the data sets' order."""
+"""split.csv says which part of a run's split each photo is in, in the order of the data sets."""
 
 import csv
 import io

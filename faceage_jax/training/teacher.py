@@ -13,9 +13,8 @@ from faceage_jax.data.pipeline import SoftTargets
 from faceage_jax.data.protocols import Indices, Split
 from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.errors import Preempted, UserError
-from faceage_jax.inference.batched import scoring_batch
+from faceage_jax.inference.batched import RowPredictor, scoring_batch
 from faceage_jax.inference.frozen import REVISION, progress_bar
-from faceage_jax.inference.row_predictor import RowPredictor
 from faceage_jax.io import files
 from faceage_jax.stored import model_folder, run_migrations
 from faceage_jax.stored.feature_cache import FeatureCache

@@ -17,7 +17,7 @@ from faceage_jax.data.protocols import Split
 from faceage_jax.distribution import Spread, Years
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.running import ood_check
-from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.io import files
 from faceage_jax.scoring.age_limits import Spans
 from faceage_jax.scoring.calibration import ADULT, MIN_PEOPLE, Calibration

@@ -15,7 +15,7 @@ from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.running import ood_check
 from faceage_jax.experiments.setup import workdir as workdirs
-from faceage_jax.inference.row_predictor import RowPredictor
+from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.scoring import out_of_distribution
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import model_folder, results, split_file

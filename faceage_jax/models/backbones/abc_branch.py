@@ -1,4 +1,4 @@
-"""Attention-based convolution (ABC): a shallow convolution, then two layers of window attention."""
+"""Attention-based convolution (ABC) is a shallow convolution, followed by two layers of window attention."""
 
 import itertools
 
@@ -35,9 +35,9 @@ class ShallowConvolution(nnx.Module):
 
 
 class RelativeAttention(nnx.Module):
-    """Logits are q_i . (k_j + r_w[jx - ix] + r_h[jy - iy]) / sqrt(d), so position depends on the query.
+    """Window attention whose position logits depend on the query.
 
-    Returns the heads side by side, not yet projected.
+    The logits are q_i . (k_j + r_w[jx - ix] + r_h[jy - iy]) / sqrt(d). The heads are returned without a projection.
     """
 
     def __init__(self, width: int, heads: int, dim: int, windows: Windows, dtype: str, rngs: nnx.Rngs) -> None:
@@ -57,7 +57,7 @@ class RelativeAttention(nnx.Module):
         return self.windows.merge(attend(q, k, v, self._position_logits(q), self.windows.mask()))
 
     def _offset_vectors(self) -> tuple[Float[Array, "size size dim"], Float[Array, "size size dim"]]:
-        """For each pair of rows, and each pair of columns, of a window."""
+        """Returns a vector for each pair of rows of a window, and one for each pair of columns."""
         offsets = self.windows.offsets() + WINDOW - self.windows.size
         return self.row_offsets[offsets], self.column_offsets[offsets]
 
@@ -68,7 +68,7 @@ class RelativeAttention(nnx.Module):
 
 
 class AbcBranch(nnx.Module):
-    """With no heads, the convolution alone."""
+    """The ABC branch. With no heads, it is only the convolution."""
 
     def __init__(self, width: int, outputs: int, heads: int, side: int, dtype: str, rngs: nnx.Rngs) -> None:
         dim = width // 2
@@ -78,11 +78,11 @@ class AbcBranch(nnx.Module):
             self.regular = RelativeAttention(width, heads, dim, Windows.over(side, False), dtype, rngs)
             self.regular_proj = Dense(heads * dim, width, dtype, rngs)
             self.shifted = RelativeAttention(width, heads, dim, Windows.over(side, True), dtype, rngs)
-        # Small at first, so that a pretrained Swin starts near what it computed alone.
+        # It starts small, so that a pretrained Swin starts near what it computed alone.
         self.proj = Dense(heads * dim or width, outputs, dtype, rngs)
 
     def __call__(self, images: FeatureMap) -> tuple[FeatureMap, HeadMaps | None]:
-        """The branch's output, and each head's energy per pixel in the last layer."""
+        """Returns the branch's output, and each head's energy per pixel in the last layer."""
         x = self.convolution(images)
         if not self.heads:
             return self.proj(x), None
@@ -92,7 +92,7 @@ class AbcBranch(nnx.Module):
 
 
 def head_overlap(energy: HeadMaps | None) -> Float[Array, ""]:
-    """The diversity loss: the mean cosine between two heads' maps. 0 if disjoint, 1 if equal."""
+    """Returns the diversity loss, the mean cosine between two heads' maps. It is 0 if disjoint, and 1 if equal."""
     if energy is None or (heads := energy.shape[-1]) < 2:
         return jnp.zeros(())
     # Dividing by the peak first keeps a faint map from underflowing, and so from looking disjoint.

@@ -1,4 +1,4 @@
-"""ABC-Swin (Shi et al., 2023): the ABC branch's channels join Swin's after the patch embedding."""
+"""ABC-Swin (Shi et al., 2023) adds the ABC branch's channels to Swin's after the patch embedding."""
 
 import dataclasses
 

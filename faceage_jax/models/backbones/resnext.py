@@ -1,4 +1,4 @@
-"""CA-XTree's backbone (Lu et al., 2022): ResNeXt with local channel attention in every block."""
+"""CA-XTree's backbone (Lu et al., 2022) is a ResNeXt with local channel attention in every block."""
 
 import dataclasses
 import functools
@@ -45,7 +45,7 @@ class ResNeXtSpec(BackboneSpec):
     attention: str = "adaptive"
     fixed_kernel: int = 3
     import_scale: float = 1.0  # Multiplies imported kernels; the BatchNorm after each cancels it.
-    reopen_last_stage: bool = False  # Undoes most of what ImageNet taught it. Other weights are left whole.
+    reopen_last_stage: bool = False  # Starts that stage near the identity. It applies only to ImageNet weights.
 
     def __post_init__(self) -> None:
         if self.size not in SIZES:
@@ -147,7 +147,7 @@ class ResNeXt(Backbone):
 
 
 def _max_pool(x: FeatureMap) -> FeatureMap:
-    """3x3 with stride 2, after a ReLU. Slices have a faster gradient on a CPU than `reduce_window`."""
+    """Pools 3x3 with stride 2, after a ReLU. On a CPU, slices have a faster gradient than `reduce_window`."""
     side = x.shape[1]
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     x = functools.reduce(jnp.maximum, [x[:, start : start + side : 2] for start in range(3)])

@@ -1,4 +1,4 @@
-"""timm's ResNeXt-50 weights in our layout, computing the same function at a lower cardinality."""
+"""Converts timm's ResNeXt-50 weights to our layout, so that they compute the same at a lower cardinality."""
 
 import re
 
@@ -19,7 +19,7 @@ _LAST_STAGE = "stages.3."
 
 
 def convert(fresh: NamedArrays, timm: NamedArrays, *, gated: bool, reopen: bool, kernel_scale: float) -> NamedArrays:
-    """The backbone's arrays that `timm` has a counterpart of, shaped like those in `fresh`."""
+    """Returns the backbone's arrays that `timm` has a counterpart of, shaped like those in `fresh`."""
     converted = {}
     for name, target in fresh.items():
         if ".attention." in name:
@@ -44,7 +44,7 @@ def convert(fresh: NamedArrays, timm: NamedArrays, *, gated: bool, reopen: bool,
 
 
 def _reopening(name: str) -> float:
-    """The factor on an array that lets the third stage's features through the last.
+    """Returns the factor on an array that lets the third stage's features through the last.
 
     ImageNet training leaves the last stage's biases so low that most of its units are off for a face, and pass
     no gradient. Its blocks become nearly the identity, with the biases at zero.

@@ -1,4 +1,4 @@
-"""SigLIP's vision tower (Zhai et al., 2023): a ViT without a class token, pooled by attention."""
+"""SigLIP's image encoder (Zhai et al., 2023) is a ViT without a class token, pooled by attention."""
 
 import dataclasses
 
@@ -62,7 +62,7 @@ class SiglipSpec(BackboneSpec):
 
     def build(self, res: int, compute: Compute, rngs: nnx.Rngs) -> "Siglip":
         if res % PATCH:
-            raise UserError(f"res is {res}. For SigLIP set it to a multiple of {PATCH}, best 224.")
+            raise UserError(f"res is {res}. For SigLIP, set it to a multiple of {PATCH}. 224 is best.")
         return Siglip(SIZES[self.size], res, compute, rngs)
 
     def published(self) -> Published | None:
@@ -116,7 +116,7 @@ class Block(nnx.Module):
 
 
 class Pooling(nnx.Module):
-    """What one learned query gathers, which is the embedding that texts match, joined to the mean token."""
+    """Attention pooling with one learned query. It returns SigLIP's image embedding, joined to the mean token."""
 
     def __init__(self, width: int, heads: int, dtype: str, rngs: nnx.Rngs) -> None:
         self.heads = heads

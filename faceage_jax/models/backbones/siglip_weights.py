@@ -1,4 +1,4 @@
-"""Google's SigLIP weights in our layout."""
+"""Converts Google's SigLIP weights to our layout."""
 
 import re
 
@@ -25,7 +25,7 @@ _POOLING_THIRDS = ("query", "key", "value")
 
 
 def convert(fresh: NamedArrays, stored: NamedArrays) -> dict[str, np.ndarray]:
-    """The counterpart in `stored` of each of the tower's arrays. Only the names in `fresh` matter."""
+    """Returns the counterpart in `stored` of each of the encoder's arrays. Only the names in `fresh` matter."""
     converted = {}
     for name in fresh:
         theirs = name
@@ -49,7 +49,7 @@ def convert(fresh: NamedArrays, stored: NamedArrays) -> dict[str, np.ndarray]:
 
 
 def resize_positions(table: Float[np.ndarray, "tokens width"], tokens: int) -> Float[np.ndarray, "tokens width"]:
-    import cv2  # Here, so that the backbones run where only JAX and Flax are installed.
+    import cv2  # It is imported here, so that the backbones run where only JAX and Flax are installed.
 
     old, new = round(len(table) ** 0.5), round(tokens**0.5)
     planes = [cv2.resize(plane.reshape(old, old), (new, new), interpolation=cv2.INTER_CUBIC) for plane in table.T]

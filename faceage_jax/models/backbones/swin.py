@@ -1,4 +1,4 @@
-"""The Swin Transformer (Liu et al., 2021), cut in two so that ABC-Swin can join in after the embedding."""
+"""Defines the Swin Transformer (Liu et al., 2021) in two parts, so that ABC-Swin can add channels in between."""
 
 import dataclasses
 import functools
@@ -48,7 +48,7 @@ class PatchEmbedding(nnx.Module):
 
 
 class WindowAttention(nnx.Module):
-    """Position enters as a learned bias for each head and offset, whatever the query."""
+    """Window attention with a learned position bias for each head and offset, which does not depend on the query."""
 
     def __init__(self, width: int, heads: int, windows: Windows, dtype: str, rngs: nnx.Rngs) -> None:
         self.heads, self.windows = heads, windows

@@ -1,4 +1,4 @@
-"""timm's Swin weights in our layout, widened to make room for the ABC branch's channels."""
+"""Converts timm's Swin weights to our layout, and widens them to make room for the ABC branch's channels."""
 
 import re
 
@@ -23,7 +23,7 @@ _NEW_WEIGHT_SCALE = 0.25
 
 
 def convert(size: SwinSize, widen: bool, fresh: NamedArrays, timm: NamedArrays) -> NamedArrays:
-    """The backbone's arrays that `timm` has a counterpart of, shaped like those in `fresh`."""
+    """Returns the backbone's arrays that `timm` has a counterpart of, shaped like those in `fresh`."""
     converted = {}
     for name, target in fresh.items():
         if name.startswith("branch."):
@@ -48,7 +48,7 @@ def convert(size: SwinSize, widen: bool, fresh: NamedArrays, timm: NamedArrays) 
 def resize_position_bias(
     table: Float[np.ndarray, "span span heads"], span: int
 ) -> Float[np.ndarray, "span span heads"]:
-    """For a window that shrank with the map: corner to corner still means across the whole face."""
+    """Resizes the table for a window that shrank with the map, so that its largest offset still spans the face."""
     zoom = span / len(table)
     return scipy.ndimage.zoom(table, (zoom, zoom, 1), order=1, mode="nearest")
 
@@ -75,7 +75,7 @@ def _widen(size: SwinSize, name: str, old: np.ndarray, fresh: np.ndarray) -> np.
 
 
 def _blocks(size: SwinSize, name: str, rank: int) -> tuple[int, ...]:
-    """How many equal blocks each axis has. The old channels go first in every block."""
+    """Returns how many equal blocks each axis has. The old channels go first in every block."""
     stage = re.match(r"trunk\.stages\.(\d+)", name)
     heads = size.heads[int(stage[1])] if stage else 1
     if ".qkv." in name:

@@ -1,7 +1,6 @@
-"""CA-XTree's head: a small network whose units route an image through a forest of soft trees."""
+"""CA-XTree's head is a small network whose units route an image through a forest of soft trees."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -140,7 +139,8 @@ class ForestHead(Head):
         self.leaf_mean.set_value(leaves.mean)
         self.leaf_variance.set_value(leaves.variance)
 
-    def tree_leaves(self, outputs: Outputs) -> Any:
+    def tree_leaves(self, outputs: Outputs) -> tuple[Array, Array, Array]:
+        """Returns each leaf's log-weight, age and standard deviation, for explanations."""
         return self.log_leaf_weights(outputs), self.leaves.mean * self.unit, self.leaves.variance**0.5 * self.unit
 
     def _mixture(self, outputs: Outputs) -> Float[Array, "batch trees*leaves"]:

@@ -1,4 +1,4 @@
-"""The mean-variance loss (Pan et al., 2018): a softmax with penalties on its mean's error and on its variance."""
+"""The mean-variance head (Pan et al., 2018) is a softmax with penalties on its mean's error and on its variance."""
 
 import dataclasses
 

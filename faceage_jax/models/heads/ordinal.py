@@ -1,4 +1,4 @@
-"""CORN (Shi, Cao and Raschka, 2023): for each age, a unit gives P(older | at least this age)."""
+"""The ordinal head is CORN (Shi, Cao and Raschka, 2023). For each age, a unit gives P(older | at least this age)."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""A softmax head that starts from SigLIP's similarity to a caption for each age, and learns a smooth correction."""
+"""The prior head starts from SigLIP's similarity to a caption for each age, and learns a smooth correction."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from faceage_jax import distribution
 from faceage_jax.ages import OLDEST, AgeScale, group_ranges
 from faceage_jax.distribution import Estimate
 from faceage_jax.errors import UserError
+from faceage_jax.models.heads.softmax import soft_label_loss
 from faceage_jax.models.interface import Ages, Head, HeadSpec, Keys, Outputs
 from faceage_jax.models.layers.basic import Dense, dropout, gelu
 from faceage_jax.models.registry import register
@@ -21,7 +22,7 @@ from faceage_jax.models.registry import register
 _AGES = np.arange(OLDEST + 1, dtype=np.float32)[None]
 _TEMPERATURE = 117.0  # SigLIP's own.
 _RARITY = 0.3 * np.maximum(_AGES - 90, 0)  # Captions don't know how few people live that long.
-_BROAD, _FINE = 6, 32  # A correction is a sum of so many curves over the ages.
+_BROAD, _FINE = 6, 32  # The number of curves over the ages that each correction sums.
 
 
 @register("prior")
@@ -31,8 +32,8 @@ class PriorSpec(HeadSpec):
     dropout: float = 0.5
     sigma: float = 1.0  # Years, for the Gaussian around a newborn's label.
     sigma_growth: float = 0.05  # Added for each year of age.
-    minors_weight: float = 1.0  # On the loss of ages under 18,
-    middle_weight: float = 1.0  # and of 35 to 59.
+    minors_weight: float = 1.0  # Multiplies the loss of ages under 18.
+    middle_weight: float = 1.0  # Multiplies the loss of ages 35 to 59.
 
     def __post_init__(self) -> None:
         if not 0 <= self.dropout < 1 or self.sigma <= 0:
@@ -68,15 +69,9 @@ class PriorHead(Head):
         return logits[:, self.scale.first : self.scale.last + 1]
 
     def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
-        log_predicted, offsets = jax.nn.log_softmax(outputs), self.scale.bins[None] - ages[:, None]
-        if self.scale.groups:
-            return -(log_predicted * (offsets == 0)).sum(-1)
-        sigma = self.spec.sigma + self.spec.sigma_growth * ages[:, None]
-        log_target = jax.nn.log_softmax(-0.5 * jnp.square(offsets / sigma))
-        weights = jnp.select(
-            [ages < 18, (ages >= 35) & (ages < 60)], [self.spec.minors_weight, self.spec.middle_weight], 1
-        )
-        return weights * (jnp.exp(log_target) * (log_target - log_predicted)).sum(-1)
+        loss = soft_label_loss(outputs, ages, self.spec.sigma + self.spec.sigma_growth * ages[:, None], self.scale)
+        bands, weights = [ages < 18, (ages >= 35) & (ages < 60)], [self.spec.minors_weight, self.spec.middle_weight]
+        return loss if self.scale.groups else loss * jnp.select(bands, weights, 1)
 
     def estimate(self, outputs: Outputs) -> Estimate:
         probabilities = jax.nn.softmax(outputs)

@@ -1,4 +1,4 @@
-"""ABC-Swin's head: a softmax over whole ages, trained towards a Gaussian around the label."""
+"""ABC-Swin's head is a softmax over whole ages, trained towards a Gaussian around the label."""
 
 import dataclasses
 
@@ -40,12 +40,8 @@ class SoftmaxHead(Head):
         return self.logits(features)
 
     def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
-        log_predicted = jax.nn.log_softmax(outputs)
-        if self.scale.groups:  # A Gaussian over eight classes would leave the true one a minority.
-            return -(log_predicted * (ages[:, None] == self.scale.bins[None])).sum(-1)
-        log_target = jax.nn.log_softmax(-0.5 * jnp.square((self.scale.bins[None] - ages[:, None]) / self.spec.sigma))
-        kl = (jnp.exp(log_target) * (log_target - log_predicted)).sum(-1)
-        return kl + self.spec.l1_weight * jnp.abs(self.estimate(outputs).age - ages)
+        loss = soft_label_loss(outputs, ages, self.spec.sigma, self.scale)
+        return loss if self.scale.groups else loss + self.spec.l1_weight * jnp.abs(self.estimate(outputs).age - ages)
 
     def estimate(self, outputs: Outputs) -> Estimate:
         probabilities = jax.nn.softmax(outputs)
@@ -67,6 +63,15 @@ class SoftmaxHead(Head):
         self.logits.kernel = nnx.Param(trained.logits.kernel[:, columns])
         self.logits.bias = nnx.Param(trained.logits.bias[columns] - handicap)
         return True
+
+
+def soft_label_loss(logits: Outputs, ages: Ages, sigma: float | Array, scale: AgeScale) -> Float[Array, " batch"]:
+    """Returns the KL divergence from a Gaussian around each label, or the cross-entropy for age groups."""
+    log_predicted, offsets = jax.nn.log_softmax(logits), scale.bins[None] - ages[:, None]
+    if scale.groups:  # A Gaussian over eight classes would give the true one less than half of the mass.
+        return -(log_predicted * (offsets == 0)).sum(-1)
+    log_target = jax.nn.log_softmax(-0.5 * jnp.square(offsets / sigma))
+    return (jnp.exp(log_target) * (log_target - log_predicted)).sum(-1)
 
 
 def smoothed_histogram(ages: Float[np.ndarray, " images"], scale: AgeScale, years: float) -> Float[np.ndarray, " bins"]:

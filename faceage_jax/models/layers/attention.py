@@ -1,4 +1,4 @@
-"""Multi-head attention with position logits, shared by Swin and the ABC branch.
+"""Computes multi-head attention with position logits, for Swin and the ABC branch.
 
 The backward pass is written out because XLA runs the derived one at half the speed on a CPU.
 """
@@ -17,7 +17,7 @@ Kept = tuple[Heads, Heads, Heads, Logits, Logits]
 
 
 def split_heads(qkv: Float[Array, "batch windows tokens channels"], heads: int) -> tuple[Heads, Heads, Heads]:
-    """Queries, already scaled, keys and values."""
+    """Returns the scaled queries, the keys and the values."""
     q, k, v = (part.reshape(*part.shape[:3], heads, -1).swapaxes(2, 3) for part in jnp.split(qkv, 3, -1))
     return q * q.shape[-1] ** -0.5, k, v
 
@@ -25,7 +25,7 @@ def split_heads(qkv: Float[Array, "batch windows tokens channels"], heads: int) 
 def attend(
     q: Heads, k: Heads, v: Heads, position: Logits, mask: Mask
 ) -> Float[Array, "batch windows tokens heads*dim"]:
-    """`position` is either for each window of each image, or one table for them all."""
+    """Computes attention. `position` has logits for each window of each image, or one table for them all."""
     mixed = _mix(q, k, v, position.astype(jnp.float32), mask).swapaxes(2, 3)
     return mixed.reshape(*mixed.shape[:3], -1)
 
@@ -55,7 +55,7 @@ def _backward(kept: Kept, d_mixed: Heads) -> tuple[Heads, Heads, Heads, Logits, 
 
 
 def _over_queries(pairs: Logits, by_query: Heads) -> Heads:
-    """`pairs.mT @ by_query`. A CPU's fast kernels need the summed axis last in memory on the left."""
+    """Computes `pairs.mT @ by_query`. A CPU's fast kernels need the summed axis last in memory on the left."""
     left = by_query.mT
     left = cpu_barrier(left.reshape(*left.shape[:2], -1, left.shape[-1])).reshape(left.shape)  # One copy, not two.
     return (left @ pairs).mT

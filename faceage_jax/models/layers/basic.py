@@ -1,4 +1,4 @@
-"""Small layers that several models share."""
+"""Defines small layers that several models share."""
 
 from typing import Any, TypeVar
 
@@ -17,12 +17,12 @@ Tree = TypeVar("Tree")
 
 
 def cpu_barrier(arrays: Tree) -> Tree:
-    """On a CPU, XLA makes all of `arrays` as they are written before it uses any."""
+    """On a CPU, makes XLA compute all of `arrays` as they are written before it uses any."""
     return jax.lax.optimization_barrier(arrays) if target.platform() == "cpu" else arrays
 
 
 class Dense(nnx.Linear):
-    """Works on tokens flattened to a matrix, whose gradient XLA computes much faster on a CPU."""
+    """A linear layer that flattens the tokens to a matrix, whose gradient XLA computes much faster on a CPU."""
 
     bfloat16_product = False
 
@@ -45,13 +45,13 @@ Matrix = Float[Array, "rows columns"]
 
 
 def _dot(x: Matrix, kernel: Matrix, *dimensions: Any, **defaults: Any) -> Matrix:
-    """In the place of Flax's `dot_general`, whose other arguments never vary here."""
+    """Replaces Flax's `dot_general`, whose other arguments never vary here."""
     return _plain_product(x, kernel)
 
 
 @jax.custom_vjp
 def _plain_product(x: Matrix, kernel: Matrix) -> Matrix:
-    """Written out because a CPU is slow at the kernel's derived gradient, and holds on to its inputs for long."""
+    """Multiplies with a custom gradient, because on a CPU the derived one is slow and keeps its inputs for long."""
     return x @ kernel
 
 
@@ -70,7 +70,7 @@ _plain_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _plain_backwa
 
 @jax.custom_vjp
 def bfloat16_product(x: Matrix, kernel: Matrix) -> Matrix:
-    """Written out because the derived backward pass would multiply in float32."""
+    """Multiplies in bfloat16, with a custom gradient because the derived one would multiply in float32."""
     return _forward(x, kernel)[0]
 
 
@@ -84,7 +84,7 @@ def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
 
 
 def _backward(rounded: tuple[Matrix, Matrix], d_output: Matrix) -> tuple[Matrix, Matrix]:
-    """XLA widens any factor that comes straight from a transpose to float32, so none here does."""
+    """Computes the gradients without any factor straight from a transpose, which XLA would widen to float32."""
     (x, kernel), d_output = rounded, d_output.astype(jnp.bfloat16)
     if len(x) > x.shape[1] > d_output.shape[1]:  # Then this way transposes much less.
         d_kernel = cpu_barrier(_product(_transposed_copy(d_output), x)).T
@@ -103,7 +103,7 @@ bfloat16_product.defvjp(_forward, _backward)
 
 @jax.custom_vjp
 def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """The exact form. JAX's own goes through erfc, which takes longer and keeps more for the backward pass."""
+    """Computes the exact GELU. JAX's own uses erfc, which takes longer and keeps more for the backward pass."""
     exact = x.astype(jnp.float32)
     return (0.5 * exact * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)
 

@@ -1,4 +1,4 @@
-"""CA-XTree's local channel attention: each channel is gated by its neighbours' averages."""
+"""CA-XTree's local channel attention gates each channel by its neighbours' averages."""
 
 import math
 

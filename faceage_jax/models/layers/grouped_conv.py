@@ -1,4 +1,4 @@
-"""A grouped 3x3 convolution with one parameter layout and two implementations."""
+"""Defines a grouped 3x3 convolution with one parameter layout and two implementations."""
 
 import functools
 import math
@@ -43,7 +43,7 @@ def native(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:
 
 
 def block_diagonal(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:
-    """The same function, as dense convolutions over slices of the channels."""
+    """Computes the grouped convolution as dense convolutions over slices of the channels."""
     channels, group_width = x.shape[-1], kernel.shape[2]
     width = math.gcd(channels, math.lcm(_SLICE, group_width))
     slices = zip(
@@ -53,7 +53,7 @@ def block_diagonal(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:
 
 
 def widen_groups(kernel: Kernel, width: int) -> Kernel:
-    """The kernel of the same function with groups `width` wide: the old groups lie on a diagonal."""
+    """Returns an equivalent kernel with groups that are `width` wide. The old groups lie on its diagonal."""
     group_width, channels = kernel.shape[2:]
     own = np.arange(width)[:, None] // group_width == np.arange(channels)[None, :] % width // group_width
     return jnp.tile(kernel, (1, 1, width // group_width, 1)) * own[None, None]

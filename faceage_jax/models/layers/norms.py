@@ -1,4 +1,4 @@
-"""LayerNorm and BatchNorm, arranged so that training stores and rereads as little as it can.
+"""Defines LayerNorm and BatchNorm so that training stores and rereads as little as possible.
 
 Statistics are float32 whatever the compute type.
 """
@@ -32,7 +32,7 @@ class LayerNorm(nnx.Module):
         return _layer_norm(x.reshape(-1, x.shape[-1]), self.scale[...], self.bias[...], self.epsilon).reshape(x.shape)
 
     def then(self, dense: Dense, x: Float[Array, "... width"]) -> Float[Array, "... outputs"]:
-        """`dense(self(x))`. A GPU applies the scale and bias to the small kernel, and not to every token."""
+        """Computes `dense(self(x))`. A GPU applies the scale and bias to the small kernel, and not to every token."""
         if target.platform() != "gpu" or dense.bfloat16_product:
             return dense(self(x))
         kernel, normal = dense.kernel[...], jax.checkpoint(self._standardised)(x)
@@ -71,7 +71,7 @@ _layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
 
 
 class BatchNorm(nnx.Module):
-    """Under jit a mean over a sharded batch is the global one, so no device axis needs naming."""
+    """Batch normalisation. Under jit, the mean of a sharded batch is global, so no device axis is named."""
 
     def __init__(self, width: int) -> None:
         self.scale, self.bias = nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
@@ -81,7 +81,7 @@ class BatchNorm(nnx.Module):
         return self.fitted_to(x, frozen)(x)
 
     def fitted_to(self, x: FeatureMap, frozen: bool) -> Callable[[FeatureMap], FeatureMap]:
-        """Takes the statistics, and returns the function that applies them."""
+        """Computes the statistics, and returns the function that applies them."""
         pixels = _pixels(x)
         mean, var = self.mean[...], self.var[...]
         if not frozen:

@@ -1,4 +1,4 @@
-"""Window attention for accelerators, where memory traffic and not arithmetic limits the speed.
+"""Computes window attention on accelerators, where memory traffic and not arithmetic limits the speed.
 
 Tensor cores need sizes that are multiples of 8. XLA would pad the operands of every product separately, and copy the
 map again to shift it, to cut it into windows and to split the heads. Here one gather does all of that, and everything
@@ -30,7 +30,7 @@ def attend(
     bias: Float[Array, "heads tokens tokens"] | None = None,
     offsets: Float[Array, "tokens 2*size dim"] | None = None,
 ) -> FeatureMap:
-    """Position enters as a `bias`, or as `offsets`: for each query, a vector for each row and column of its window."""
+    """Computes attention with a position `bias`, or with each query's `offsets` for its window's rows and columns."""
     dim, slots = qkv.shape[-1] // (3 * heads), _rounded_up(windows.size**2)
     q, k, v = _to_heads(qkv, windows, (3, heads, dim))
     if offsets is not None:
@@ -108,7 +108,7 @@ _to_map.defvjp(lambda *inputs: (_to_map(*inputs), None), lambda w, c, _, d_map: 
 
 
 def _pixel_in_slot(windows: Windows) -> np.ndarray:
-    """For each slot of each window, the number of its pixel. Padding has a number beyond the map."""
+    """Returns the number of the pixel in each slot of each window. Padding has a number beyond the map."""
     side, size, across = windows.side, windows.size, windows.across
     pixels = np.pad(np.arange(side**2).reshape(side, side), (0, across * size - side), constant_values=side**2)
     pixels = np.roll(pixels, -windows.shift, (0, 1)).reshape(across, size, across, size).swapaxes(1, 2)
@@ -116,7 +116,7 @@ def _pixel_in_slot(windows: Windows) -> np.ndarray:
 
 
 def _padded(x: Array, *sizes: int) -> Array:
-    """Zeros extend the last axes to `sizes`."""
+    """Pads the last axes with zeros to `sizes`."""
     wanted = (*x.shape[: -len(sizes)], *sizes)
     return jnp.pad(x, [(0, size - own) for size, own in zip(wanted, x.shape, strict=True)])
 

@@ -1,4 +1,4 @@
-"""The mathematics of soft decision trees with Gaussian leaves, for all trees at once."""
+"""Computes soft decision trees with Gaussian leaves, for all trees at once."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Targets(NamedTuple):
 
 
 def route(splits: Float[Array, "batch trees nodes"]) -> LogWeights:
-    """The log-probability of reaching each leaf. Node n goes left, to 2n + 1, with sigmoid(splits[n])."""
+    """Returns the log-probability of reaching each leaf. Node n goes left, to 2n + 1, with sigmoid(splits[n])."""
     trees, nodes = splits.shape[1:]
     left, right = jax.nn.log_sigmoid(splits), jax.nn.log_sigmoid(-splits)
     reached = jnp.zeros_like(splits[..., :1])
@@ -52,15 +52,15 @@ def update_leaves(
     rounds: int,
     variance_floor: float,
 ) -> Leaves:
-    """Expectation-maximisation with the routing frozen. Samples outside `mask` count for nothing."""
+    """Runs expectation-maximisation with the routing frozen. Samples outside `mask` are ignored."""
 
     def one_round(_: int, leaves: Leaves) -> Leaves:
-        fit, y, doubt = _as_leaves_see(targets, leaves)
+        fit, y, y_variance = _as_leaves_see(targets, leaves)
         share = jnp.where(mask[:, None, None], jax.nn.softmax(log_weights + fit), 0)
         mass = share.sum(0)
         share /= jnp.maximum(mass, _MIN_MASS)[None]
         new_mean = (share * y).sum(0)
-        new_variance = jnp.maximum((share * (jnp.square(y - new_mean[None]) + doubt)).sum(0), variance_floor)
+        new_variance = jnp.maximum((share * (jnp.square(y - new_mean[None]) + y_variance)).sum(0), variance_floor)
         used = mass >= _MIN_MASS
         return Leaves(jnp.where(used, new_mean, leaves.mean), jnp.where(used, new_variance, leaves.variance))
 
@@ -68,7 +68,7 @@ def update_leaves(
 
 
 def _as_leaves_see(targets: Targets, leaves: Leaves) -> tuple[LogWeights, LogWeights, LogWeights]:
-    """Each target's log-likelihood under each leaf, and its mean and variance if it came from that leaf."""
+    """Returns each target's log-likelihood under each leaf, and its mean and variance if it came from that leaf."""
     low, high = (targets.ranges[:, end, None, None] for end in range(2))
     nearest = jnp.clip(leaves.mean[None], low, high)
     offsets = targets.bins[:, None, None] - leaves.mean[None]
@@ -87,7 +87,7 @@ def _as_leaves_see(targets: Targets, leaves: Leaves) -> tuple[LogWeights, LogWei
 
 
 def bin_probabilities(leaves: Leaves, edges: Float[Array, " bins-1"]) -> Float[Array, "trees leaves bins"]:
-    """Each leaf's mass between the edges. The end bins take the tails."""
+    """Returns each leaf's mass between the edges. The end bins take the tails."""
     z = (edges[None, None] - leaves.mean[..., None]) * jax.lax.rsqrt(2 * leaves.variance)[..., None]
     below = 0.5 * (1 + jax.lax.erf(z))
     ends = jnp.zeros_like(below[..., :1])

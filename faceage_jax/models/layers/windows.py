@@ -1,4 +1,4 @@
-"""Cutting a map into the (shifted) windows inside which tokens attend to each other."""
+"""Cuts a map into the (shifted) windows inside which tokens attend to each other."""
 
 import dataclasses
 from typing import Self
@@ -24,7 +24,7 @@ class Windows:
 
     @classmethod
     def over(cls, side: int, shifted: bool) -> Self:
-        """A map that fits one window gets a window of its own size, and no shift."""
+        """Returns the windows for a map. A map that fits one window gets a window of its own size, and no shift."""
         return cls(side, min(side, WINDOW), WINDOW // 2 if shifted and side > WINDOW else 0)
 
     @property
@@ -46,7 +46,7 @@ class Windows:
         return x[:, : self.side, : self.side]
 
     def offsets(self) -> Int[np.ndarray, "size size"]:
-        """Along one axis, key minus query, counted from the most negative."""
+        """Returns key minus query along one axis, counted from the most negative offset."""
         places = np.arange(self.size)
         return places[None, :] - places[:, None] + self.size - 1
 
