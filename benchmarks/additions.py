@@ -20,8 +20,8 @@ from timing import median_and_range, seconds_in_turns
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh
-from faceage_jax.experiments.setup.build_plan import steps_of
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import steps_of
 from faceage_jax.models.model import AgeModel
 from faceage_jax.models.weights import weights_of
 from faceage_jax.training.step import RunConstants, compiled

@@ -18,7 +18,7 @@ allocator.keep_freed_memory()
 from timing import median_and_range
 
 import faceage_jax
-from faceage_jax.experiments.running import pooling
+from faceage_jax.experiments.running import all_folds
 from faceage_jax.experiments.setup import workdir
 from faceage_jax.io import files
 
@@ -33,7 +33,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as named:
             faceage_jax.evaluate(config, workdir=named, folds=range(args.folds))
             finished = time.time()
-            results = [pooling.fold_dir(workdir.resolved(named), fold) / "metrics.json" for fold in range(args.folds)]
+            results = [all_folds.fold_dir(workdir.resolved(named), fold) / "metrics.json" for fold in range(args.folds)]
             ends, folds = [os.stat(path).st_mtime for path in results], [files.read_json(path) for path in results]
         whole = [end - start for start, end in itertools.pairwise(ends)]
         steps = [

@@ -26,8 +26,8 @@ from timing import median_and_range, seconds_in_turns
 
 from faceage_jax.data.dataset import data_root
 from faceage_jax.distributed import mesh
-from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import make_plan
 
 _IMAGES_PER_CORE = 2000
 

@@ -26,9 +26,8 @@ from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
 from faceage_jax.data.storage import open_dataset
 from faceage_jax.experiments.running import ood_check
-from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
-from faceage_jax.experiments.setup.plan import Plan
+from faceage_jax.experiments.setup.plan import Plan, make_plan
 from faceage_jax.faces.quality import Quality
 from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.io.hub import Published

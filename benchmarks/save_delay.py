@@ -22,8 +22,9 @@ import numpy as np
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.distributed import mesh
-from faceage_jax.experiments.setup.build_plan import steps_of
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.machine import Machine
+from faceage_jax.experiments.setup.plan import steps_of
 from faceage_jax.io import buckets
 from faceage_jax.models.weights import blank_model, learning_weights
 from faceage_jax.runtime import xla
@@ -54,7 +55,7 @@ def main() -> None:
     weights = learning_weights(blank_model(steps.architecture))
     state, best = mesh.replicate(filled("latest", jax.eval_shape(steps.begin, weights))), filled("best", weights)
     size = sum(array.nbytes for array in (state | best).values())
-    print(f"{size / 1e9:.2f} GB in {len(state | best):,} arrays, {mesh.describe()}", flush=True)
+    print(f"{size / 1e9:.2f} GB in {len(state | best):,} arrays, {Machine.here()}", flush=True)
     change = jax.jit(lambda array: array + 1, donate_argnums=0)
     freed_memory = allocator.FreedMemory()
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from faceage_jax.commands import ctrl_c, flags
 from faceage_jax.errors import Unavailable, UserError, unlogged
-from faceage_jax.runtime import allocator, user_code
-from faceage_jax.runtime.library_call import library_call
+from faceage_jax.runtime import allocator
+from faceage_jax.runtime.library_call import library_call, run_user_file
 
 _EXIT_PATIENCE_SECONDS = 20
 _LEAD_LEAVES_LAST_SECONDS = 3
@@ -28,7 +28,7 @@ def run(argv: Sequence[str]) -> int:
     try:
         with library_call(), unlogged("asyncio"):  # Orbax's tasks would log a failed save again.
             if getattr(args, "parts", None):
-                user_code.run_file(args.parts)
+                run_user_file(args.parts)
             return importlib.import_module(f"faceage_jax.commands.{args.command}").run(args)
     except UserError as error:
         if not ctrl_c.pressed.is_set():
@@ -43,16 +43,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     allocator.keep_freed_memory()
     sys.unraisablehook = _on_unraisable
     try:
-        ctrl_c.listen()
-        status = run(sys.argv[1:] if argv is None else argv)
-    except KeyboardInterrupt:
-        ctrl_c.leave()
+        with ctrl_c.handled():
+            status = run(sys.argv[1:] if argv is None else argv)
     except Exception:
-        if not ctrl_c.pressed.is_set():  # A library may turn the interrupt into an error of its own.
-            traceback.print_exc()
+        traceback.print_exc()
         status = 1
-    if ctrl_c.pressed.is_set():
-        ctrl_c.leave()
     if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         # An orderly exit waits for the other hosts, which may not know of this failure.
         sys.stderr.flush()

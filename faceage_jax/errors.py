@@ -1,4 +1,4 @@
-"""Failures that end a command with one message and a documented exit status."""
+"""Defines the failures that end a command with one message and a documented exit status."""
 
 import collections
 import contextlib
@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Iterator
 
 # A network disk, or a mounted bucket, reports these while it cannot be reached.
 _UNREACHABLE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-_FROM_USER_CODE = "This error was raised by your own code, which faceage-jax called."
 
 Change = Callable[..., contextlib.AbstractContextManager[object]]
 
@@ -64,20 +63,6 @@ def is_transient_reply(http_status: int) -> bool:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
-
-
-@contextlib.contextmanager
-def calling_user_code() -> Iterator[None]:
-    """Marks the errors of the user's own code, so that they reach the user unchanged."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note(_FROM_USER_CODE)
-        raise
-
-
-def is_from_user_code(error: BaseException) -> bool:
-    return _FROM_USER_CODE in getattr(error, "__notes__", ())
 
 
 def shared(change: Change) -> Change:

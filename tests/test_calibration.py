@@ -8,7 +8,7 @@ from support import gaussians
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.distribution import Estimate, Spread
-from faceage_jax.experiments.running.pooling import calibration_photos
+from faceage_jax.experiments.running.all_folds import calibration_photos
 from faceage_jax.scoring import calibration
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.stored.estimates_file import Estimates

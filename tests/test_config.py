@@ -10,8 +10,8 @@ import pytest
 
 from faceage_jax import UserError, cli
 from faceage_jax.ages import AgeScale
-from faceage_jax.experiments.setup.build_plan import steps_of
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import steps_of
 from faceage_jax.models.weights import expected_shapes, roles
 from faceage_jax.training.optimizer import OptimizerSpec
 

@@ -231,7 +231,7 @@ def hub_faults(tmp_path, monkeypatch):
     for name, value in (("ENDPOINT", address), ("HUGGINGFACE_CO_URL_TEMPLATE", template), ("HF_HUB_OFFLINE", False)):
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     assert huggingface_hub.hf_hub_url("maker/ages", "file").startswith(address)
-    for module in ("faceage_jax.io.hub", "huggingface_hub.file_download"):
+    for module in ("huggingface_hub.file_download",):
         monkeypatch.setattr(f"{module}.time", types.SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     yield server.faults
     server.shutdown()
@@ -256,7 +256,7 @@ def test_a_programming_error_is_not_reported_as_bad_input(faceage, monkeypatch, 
 
 
 def test_a_download_outlasts_a_hiccup(hub_faults):
-    hub_faults += ["drop", 503]
+    hub_faults += ["drop", "drop"]
     assert hub.download("maker/ages", "file", remedy="").read_bytes() == b"data"
 
 

@@ -48,9 +48,9 @@ def train(few, faceage, tmp_path, monkeypatch):
     monkeypatch.setenv("FACEAGE_FEATURE_CACHE", str(tmp_path / "cache"))
 
     def run(name, choices="", *flags):
-        kept, keep = [], frozen.FrozenFeatures._keep
+        kept, keep = [], feature_cache.FeatureCache.put
         with monkeypatch.context() as patch:
-            patch.setattr(frozen.FrozenFeatures, "_keep", lambda *arguments: kept.append(keep(*arguments)))
+            patch.setattr(feature_cache.FeatureCache, "put", lambda *arguments: kept.append(keep(*arguments)))
             status, _, err = faceage(
                 "train", f"--config={SMALL},{choices}", "--config.cross_fit=0", *flags, f"--workdir={tmp_path / name}"
             )

@@ -15,8 +15,8 @@ import pytest
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.distributed import gpus, hlo, mesh
-from faceage_jax.experiments.setup.build_plan import steps_of
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import steps_of
 from faceage_jax.inference.batched import compiled_predict
 from faceage_jax.models import registry, target
 from faceage_jax.models.interface import Compute

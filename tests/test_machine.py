@@ -9,7 +9,7 @@ import pytest
 from support import CA_XTREE
 
 from faceage_jax.data.dataset import data_root
-from faceage_jax.experiments.setup import machine, resolve, step_cost
+from faceage_jax.experiments.setup import dry_run, machine, resolve
 from faceage_jax.experiments.setup.load_config import load_config
 from faceage_jax.experiments.setup.machine import Machine
 
@@ -50,7 +50,7 @@ def test_the_tuned_batch_follows_the_machine(found, config, photos, batch):
 
 
 def test_the_default_batch_is_the_largest_that_fits_in_memory(monkeypatch):
-    monkeypatch.setattr(step_cost, "compile_step", lambda plan, _: step_cost.CompiledStep(plan.config.batch <= 128))
+    monkeypatch.setattr(dry_run, "compile_step", lambda plan, _: dry_run.CompiledStep(plan.config.batch <= 128))
     assert resolve.Request("ca_xtree:epochs=500", None, data_root()).new_run(EIGHT).config.batch == 128
 
 
@@ -118,9 +118,9 @@ def test_input_processes_get_the_file_descriptors_that_they_need(on, monkeypatch
 @pytest.mark.parametrize(("epochs", "warned"), [(20, False), (200, True)])
 def test_a_run_of_days_says_so_first(faceage, tmp_path, monkeypatch, epochs, warned):
     monkeypatch.setattr(Machine, "flops_per_second", lambda *_: 1e9)
-    monkeypatch.setattr(step_cost, "flops", lambda *_: 32e9)  # A second for each image.
+    monkeypatch.setattr(dry_run, "count_flops", lambda *_: 32e9)  # A second for each image.
     monkeypatch.setattr("faceage_jax.experiments.setup.workdir.claim", lambda *_: 1 / 0)
-    monkeypatch.setattr(step_cost.log, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(dry_run.log, "warning", lambda text, *values: warnings.append(text % values))
     warnings = []
     with pytest.raises(ZeroDivisionError):
         faceage("train", f"--config=ca_xtree:epochs={epochs}", f"--workdir={tmp_path}")

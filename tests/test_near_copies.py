@@ -31,8 +31,8 @@ from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.protocols import Split
 from faceage_jax.data_prep import public_sets
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import make_plan
 from faceage_jax.faces import detect
 from faceage_jax.faces.align import SIDE, Alignment
 from faceage_jax.faces.decode import read_photo

@@ -12,8 +12,8 @@ from support import write_photo_table
 
 import faceage_jax
 from faceage_jax import AgeScale, HeadSpec, UserError, register
-from faceage_jax.experiments.setup.build_plan import steps_of
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import steps_of
 from faceage_jax.models.code_digest import code_digest
 from faceage_jax.models.weights import blank_model
 

@@ -10,7 +10,7 @@ from support import CA_XTREE
 
 from faceage_jax import api
 from faceage_jax.distributed import hlo, mesh
-from faceage_jax.experiments.setup import step_cost
+from faceage_jax.experiments.setup import dry_run
 from faceage_jax.experiments.setup.machine import Machine
 
 FROZEN = "siglip:res=32,epochs=2"
@@ -47,13 +47,13 @@ def test_a_run_that_does_not_fit_gets_settings_that_do(faceage, monkeypatch, mem
     def compile_step(plan, machine, steps=None):
         steps = steps or plan.steps
         scratch = (100 if steps.compute.remat else 400) // steps.accumulate
-        return step_cost.CompiledStep(10 + scratch <= machine.memory_bytes, 10, scratch)
+        return dry_run.CompiledStep(10 + scratch <= machine.memory_bytes, 10, scratch)
 
     small = dataclasses.replace(Machine.here(), memory_bytes=memory)
     monkeypatch.setattr(Machine, "here", lambda: small)
     monkeypatch.setattr(Machine, "flops_per_second", lambda *_: 1e9)
-    monkeypatch.setattr(step_cost, "compile_step", compile_step)
-    monkeypatch.setattr(step_cost, "flops", lambda *_: 1e9)
+    monkeypatch.setattr(dry_run, "compile_step", compile_step)
+    monkeypatch.setattr(dry_run, "count_flops", lambda *_: 1e9)
     assert advice in faceage("plan", f"--config={CA_XTREE}")[1]
 
 

@@ -8,8 +8,8 @@ from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh
-from faceage_jax.experiments.setup.build_plan import make_plan, steps_of
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import make_plan, steps_of
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.weights import Weights, blank_model, weights_of
 from faceage_jax.training.step import RunConstants, compiled

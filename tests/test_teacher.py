@@ -21,14 +21,14 @@ from faceage_jax import UserError, distribution
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.pipeline import Batch
-from faceage_jax.experiments.setup.build_plan import make_plan
 from faceage_jax.experiments.setup.load_config import load_config
+from faceage_jax.experiments.setup.plan import make_plan
 from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.models import registry
 from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import AgeModel, Architecture
 from faceage_jax.stored import model_folder
-from faceage_jax.training import objective
+from faceage_jax.training import step
 
 SMALL = "siglip:size=nano,res=32,head=softmax,epochs=2,batch=16"
 
@@ -42,7 +42,7 @@ def test_the_loss_is_the_heads_own_expected_under_the_teacher(head):
     outputs = model(features)[0]
     at = {age: np.array(model.head.loss(outputs, np.float32([age, age]))) for age in range(20, 24)}
     first, second = 0.6 * at[21][0] + 0.1 * at[20][0] + 0.2 * at[22][0] + 0.1 * at[23][0], (at[20][1] + at[21][1]) / 2
-    loss = objective.losses(model, Batch(features, labels, soft_targets), None)[0]["loss"]
+    loss = step.losses(model, Batch(features, labels, soft_targets), None)[0]["loss"]
     assert loss == pytest.approx((first + second) / 2, rel=1e-4)
 
 

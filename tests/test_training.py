@@ -15,7 +15,7 @@ from faceage_jax.io import files
 from faceage_jax.stored import model_folder
 from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.events import Events
-from faceage_jax.training.job import Job
+from faceage_jax.training.loop import Job
 
 FROZEN = "siglip:res=32,epochs=2"  # 14 steps an epoch, on cached features.
 VALIDATED = FROZEN, "--config.cross_fit=0"

@@ -1,9 +1,9 @@
-"""`faceage calibrate`."""
+"""Runs `faceage calibrate`."""
 
 import argparse
 
 from faceage_jax import api
-from faceage_jax.commands.trainer_process import show
+from faceage_jax.commands.train import show
 from faceage_jax.runtime import xla
 
 

@@ -1,9 +1,9 @@
-"""`faceage evaluate`."""
+"""Runs `faceage evaluate`."""
 
 import argparse
 
 from faceage_jax import api
-from faceage_jax.commands.trainer_process import show, start
+from faceage_jax.commands.train import show, start
 
 
 def run(args: argparse.Namespace) -> int:

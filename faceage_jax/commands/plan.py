@@ -1,4 +1,4 @@
-"""`faceage plan`."""
+"""Runs `faceage plan`."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Descriptions of GPUs, for which XLA can compile without having one."""
+"""Describes GPUs, so that XLA can compile for one that is not present."""
 
 import dataclasses
 import importlib.util
@@ -16,7 +16,7 @@ _JAX_MEMORY_SHARE = 0.75  # JAX reserves this much of a GPU unless XLA_CLIENT_ME
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """The maker's figures for one model of GPU."""
+    """Holds the maker's figures for one model of GPU."""
 
     name: str
     compute_capability: tuple[int, int]
@@ -39,7 +39,7 @@ class Gpu:
         return 2e9 * self.clock_ghz * self.cores * self.float_units_per_core
 
     def mesh(self, devices: int) -> Mesh:
-        """A mesh that programs can be compiled for, but not run on."""
+        """Returns a mesh that programs can be compiled for, but not run on."""
         if not importlib.util.find_spec("jax_plugins"):
             raise UserError('Planning for a GPU needs the extra "cuda", but no GPU. Run: pip install ".[cuda]"')
         hosts, per_host = -(-devices // DEVICES_PER_HOST), min(devices, DEVICES_PER_HOST)
@@ -50,7 +50,7 @@ class Gpu:
         return mesh.over(topology.devices[:devices])
 
     def _target_config(self) -> str:
-        """XLA's `GpuTargetConfigProto`, in text form."""
+        """Returns XLA's `GpuTargetConfigProto`, in text form."""
         major, minor = self.compute_capability
         return f"""
             platform_name: "CUDA"

@@ -25,7 +25,7 @@ class Buffer(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One operation that a device runs."""
+    """Describes one operation that a device runs."""
 
     name: str
     opcode: str
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
     @property
     def traffic_bytes(self) -> int:
-        """What it reads and writes, as if there were no cache."""
+        """The bytes that the kernel reads and writes, as if there were no cache."""
         return self.repeats * sum(buffer.bytes for buffer in self.inputs + self.outputs)
 
     @property
@@ -44,12 +44,12 @@ class Kernel(NamedTuple):
 
     @property
     def payload(self) -> list[Buffer]:
-        """Of a collective: the arrays that it reduces or assembles, each at its full size."""
+        """The arrays that a collective reduces or assembles, each at its full size."""
         return self.outputs[-len(self.inputs) :] if self.opcode == "all-gather" else self.inputs
 
 
 def kernels(text: str) -> list[Kernel]:
-    """Every kernel of the program. Both sides of a condition count."""
+    """Lists every kernel of the program. Both branches of a condition count."""
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
 

@@ -1,4 +1,4 @@
-"""Several hosts acting as one: joining up, and failing together when one of them cannot go on."""
+"""Connects several hosts, and makes them fail together when one of them cannot continue."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _LOOPBACK = ("localhost:", "127.", "[::1]:")
 
 
 def join(cluster: str | None, coordinator: str | None, count: int | None, index: int | None) -> None:
-    """Looks for a cluster only when told to: detecting one can query a cloud's metadata server."""
+    """Connects to the other hosts. A cluster is detected only on request, because that can query a metadata server."""
     manual = [value is not None for value in (coordinator, count, index)]
     if not cluster and not any(manual):
         return
@@ -26,8 +26,8 @@ def join(cluster: str | None, coordinator: str | None, count: int | None, index:
         raise UserError("Give --coordinator, --num_processes and --process_id together, or use --cluster=tpu.")
     if count is not None and index is not None and not 0 <= index < count:
         raise UserError(f"--process_id is {index}. With {count} processes it runs from 0 to {count - 1}.")
-    if not (patience := os.environ.get("FACEAGE_JOIN_SECONDS", "300")).isdecimal():
-        raise UserError(f"FACEAGE_JOIN_SECONDS is {patience!r}. Set it to a whole number.")
+    if not (seconds := os.environ.get("FACEAGE_JOIN_SECONDS", "300")).isdecimal():
+        raise UserError(f"FACEAGE_JOIN_SECONDS is {seconds!r}. Set it to a whole number.")
     # The trainer handles SIGTERM itself, in the same way on one host and on many.
     jax.config.update("jax_enable_preemption_service", False)
     # gRPC would send the hosts' own traffic through `https_proxy`, unless this says otherwise. Downloads ignore it.
@@ -39,9 +39,9 @@ def join(cluster: str | None, coordinator: str | None, count: int | None, index:
             count,
             index,
             cluster_detection_method=None if cluster else "deactivate",
-            # Left alone, the coordinator listens on every interface.
+            # By default, the coordinator listens on every interface.
             coordinator_bind_address=coordinator if coordinator and coordinator.startswith(_LOOPBACK) else None,
-            initialization_timeout=int(patience),
+            initialization_timeout=int(seconds),
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
     except ValueError as error:  # Detection found nothing.
@@ -51,9 +51,9 @@ def join(cluster: str | None, coordinator: str | None, count: int | None, index:
 
 
 def require_accelerator() -> None:
-    """Where JAX_PLATFORMS names one first, as the launchers do. Call it after `join`.
+    """Raises if JAX_PLATFORMS names an accelerator first, and it is missing. Call it after `join`.
 
-    JAX itself passes over `cuda` in silence on a host with no NVIDIA device.
+    JAX itself silently skips `cuda` on a host with no NVIDIA device.
     """
     wanted = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
     if wanted == "cpu":
@@ -62,7 +62,7 @@ def require_accelerator() -> None:
         if jax.default_backend() != "cpu":
             return
         reason = ""
-    except (RuntimeError, AssertionError) as error:  # The second if it passed over every platform.
+    except (RuntimeError, AssertionError) as error:  # JAX raises the second if it skipped every platform.
         reason = str(error).partition(" (set JAX_PLATFORMS")[0]
     raise UserError(
         f"JAX_PLATFORMS asks for {wanted}, which JAX cannot use on this host ({reason or 'it sees no such device'}). "
@@ -71,12 +71,12 @@ def require_accelerator() -> None:
 
 
 def is_lead() -> bool:
-    """The one host that writes logs, checkpoints and results."""
+    """Tells whether this is host 0, which writes logs, checkpoints and results."""
     return jax.process_index() == 0
 
 
 def gather(value: Any) -> list[Any]:
-    """Each host's value, which must be fit for JSON, on every host."""
+    """Returns the values of all hosts, on every host. They must be JSON-serialisable."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()
@@ -97,7 +97,7 @@ def together(action: Callable[[], Result]) -> Result:
         own = error if isinstance(error, UserError) else UserError.of_storage(error)
         failure = own.exit_status, f"On host {jax.process_index()}: {own}"
     if failures := list(filter(None, gather(failure))):
-        raise with_status(*min(failures))  # A lasting mistake comes before a failure that may pass.
+        raise with_status(*min(failures))  # A permanent failure takes priority over a transient one.
     return result
 
 

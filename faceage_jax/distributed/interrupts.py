@@ -1,4 +1,4 @@
-"""Requests from outside the training loop to save or to stop: the clock, SIGTERM and Ctrl-C."""
+"""Turns the clock, SIGTERM and Ctrl-C into requests to the training loop to save or to stop."""
 
 import contextlib
 import enum
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Request(enum.IntEnum):
-    """What a host asks for. If hosts differ, the highest request wins."""
+    """Says what a host asks for. If hosts differ, the highest request wins."""
 
     NONE = 0
     SAVE = 1
@@ -38,7 +38,7 @@ def pressed_again(presses: list[float]) -> bool:
 
 
 class Requests:
-    """This host's requests during one training loop."""
+    """Tracks this host's requests during one training loop."""
 
     def __init__(self, checkpoint_minutes: float) -> None:
         self._interval = 60 * checkpoint_minutes or float("inf")

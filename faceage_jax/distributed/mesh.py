@@ -1,4 +1,4 @@
-"""Data parallelism: every device holds the weights and takes a share of the batch."""
+"""Implements data parallelism, in which every device holds the weights and takes a share of the batch."""
 
 import collections
 import functools
@@ -19,7 +19,7 @@ Tree = TypeVar("Tree")
 
 @functools.cache
 def all_devices() -> Mesh:
-    # Host by host, so that host h holds the h-th slice of a batch.
+    # The devices are ordered by host, so that host h holds the h-th slice of a batch.
     return over(sorted(jax.devices(), key=lambda device: (device.process_index, device.id)))
 
 
@@ -42,7 +42,7 @@ def jit(
     outputs: tuple[bool, ...] = (),
     **options: Any,
 ) -> Any:
-    """`inputs` and `outputs` mark the arguments and results that are sharded by batch. By default none is."""
+    """Compiles for a mesh. `inputs` and `outputs` mark the arguments and results that are sharded by batch."""
 
     def shardings(marks: tuple[bool, ...]) -> Any:
         return tuple(by_batch(mesh) if sharded else replicated(mesh) for sharded in marks) or replicated(mesh)
@@ -53,16 +53,16 @@ def jit(
 def replicate(tree: Tree) -> Tree:
     """Copies host arrays, the same on every host, to every device."""
     # A CPU device may adopt a host array's memory, which a donating step would then overwrite.
-    return jax.tree.map(lambda leaf: _from_hosts(replicated(all_devices()), np.array(leaf)), tree)
+    return jax.make_array_from_process_local_data(replicated(all_devices()), to_host(tree))
 
 
 def shard(tree: Tree) -> Tree:
     """Joins each host's share into one global batch."""
-    return jax.tree.map(lambda leaf: _from_hosts(by_batch(all_devices()), leaf), tree)
+    return jax.make_array_from_process_local_data(by_batch(all_devices()), tree)
 
 
 def sent_ahead(shares: Iterator[Tree], ahead: int) -> Generator[Tree, None, None]:
-    """Shards each of `shares`. With `ahead`, a thread has so many on the devices before they are asked for."""
+    """Shards each of `shares`. A thread keeps `ahead` batches ready on the devices."""
     if not ahead:
         yield from map(shard, shares)
         return
@@ -78,7 +78,7 @@ def sent_ahead(shares: Iterator[Tree], ahead: int) -> Generator[Tree, None, None
 
 
 def to_host(tree: Tree) -> Tree:
-    """Copies that later steps leave alone."""
+    """Copies arrays to the host, where later steps cannot change them."""
     return jax.tree.map(np.array, tree)
 
 
@@ -93,11 +93,3 @@ def check_batch(batch: int, devices: int, accumulate: int, resuming: bool) -> No
         if resuming:
             remedy = "A run keeps its batch, so resume it on a number that divides it."
         raise UserError(f"A batch of {batch} does not divide over {over}. {remedy}")
-
-
-def describe() -> str:
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind} on {wording.count_of(jax.process_count(), 'host')}"
-
-
-def _from_hosts(sharding: NamedSharding, local: Any) -> jax.Array:
-    return jax.make_array_from_process_local_data(sharding, local)

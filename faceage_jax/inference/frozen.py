@@ -1,10 +1,11 @@
-"""Running a backbone's frozen part once for each picture, and serving the result in place of the picture."""
+"""Runs a backbone's frozen part once for each image, and serves the cached features in place of the image."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
@@ -30,14 +31,37 @@ _MEMORY = 2 << 30  # Bytes of features to hold. The rest are read from the disk 
 log = logging.getLogger(__name__)
 
 
+def fill_cache(
+    cache: FeatureCache, keys: Sequence[str], what: str, compute: Callable[[Indices], Generator[np.ndarray, None, None]]
+) -> None:
+    """Computes the entries that any host lacks. Every host calls it, and ends up with all of them.
+
+    `compute` receives the positions of those entries in `keys`, and yields their values in batches.
+    """
+    lacking = hosts.gather([position for position, key in enumerate(keys) if cache.get(key) is None])
+    if not (missing := sorted(set().union(*lacking))):
+        return
+    log.info("Computing the %s of %s. This is done only once.", what, wording.count_of(len(missing), "image"))
+    quiet = not log.isEnabledFor(logging.INFO)
+    bar = tqdm.tqdm(total=len(missing), unit="image", delay=5, mininterval=5, disable=quiet)
+    with bar, contextlib.closing(compute(np.array(missing))) as batches:
+        positions = iter(missing)
+        for batch in batches:
+            for value, position in zip(batch, positions, strict=False):  # The last batch may be padded.
+                cache.put(keys[position], value.tobytes())
+                bar.update()
+            if any(hosts.gather(interrupts.is_terminated())):
+                raise Preempted(f"Stopped by SIGTERM. The {what} so far are cached. Run the same command to continue.")
+
+
 class FrozenFeatures:
     def __init__(
-        self, architecture: Architecture, arrays: Arrays, compute: Compute, pictures: Pipeline, folder: str
+        self, architecture: Architecture, arrays: Arrays, compute: Compute, images: Pipeline, folder: str
     ) -> None:
         self._arrays = {name: arrays[name] for name in sorted(frozen_names(architecture))}
-        self._pictures, self._function = pictures, _frozen_part(architecture, compute)
+        self._images, self._function = images, _frozen_part(architecture, compute)
+        self._on_all_devices = mesh.jit(self._function, mesh.all_devices(), (False, True))
         self._keys: dict[tuple[int, int], str] = {}
-        self._held: dict[str, bytes] = {}
 
         contents = parallel.map_in_threads(_digest, self._arrays.values())
         self.digest = files.fingerprint(dict(zip(self._arrays, contents, strict=True)))
@@ -45,73 +69,42 @@ class FrozenFeatures:
         about = (
             f"{architecture.backbone}, {architecture.res} px, train_blocks={architecture.train_blocks}, {compute.name}"
         )
-        self._cache = FeatureCache(folder, files.fingerprint([REVISION, self.digest, settings]), about)
+        self._cache = FeatureCache(folder, files.fingerprint([REVISION, self.digest, settings]), about, _MEMORY)
 
     @property
     def pipeline(self) -> Pipeline:
-        return dataclasses.replace(self._pictures, features=self._get)
+        return dataclasses.replace(self._images, features=self._get)
 
     def fill(self, rows: Indices, views: int = 1) -> None:
-        """Computes what any host lacks, on all devices. Every host calls it, and ends up with it all."""
-        wanted = [(row, view) for row in rows.tolist() for view in range(views)]
-        new = [picture for picture in wanted if picture not in self._keys]
-        lacking = hosts.gather(hosts.together(lambda: self._lacking(new)))
-        missing = [new[place] for place in sorted(set().union(*lacking))]
-        if not missing:
-            return
-        log.info("Computing the frozen features of %s, once", wording.count_of(len(missing), "picture"))
-        compiled, arrays = mesh.jit(self._function, mesh.all_devices(), (False, True)), mesh.replicate(self._arrays)
-        reader = dataclasses.replace(
-            self._pictures, batch=jax.device_count() * (8 if jax.default_backend() == "cpu" else 64)
-        )
-        with progress_bar(len(missing)) as bar, reader.evaluation(*np.array(missing).T) as batches:
-            for start, images in zip(range(0, len(missing), reader.batch), batches, strict=True):
-                if any(hosts.gather(interrupts.is_terminated())):
-                    raise Preempted("Stopped by SIGTERM. The features so far are cached, and the same command goes on.")
-                computed = np.asarray(compiled(arrays, mesh.shard(images)))
-                for picture, features in zip(missing[start : start + reader.batch], computed, strict=False):
-                    self._keep(self._keys[picture], features.tobytes())
-                    bar.update()
+        """Makes sure that the features of these rows are cached. Every host calls it."""
+        new = [(row, view) for row in rows.tolist() for view in range(views) if (row, view) not in self._keys]
+        # The key is a hash of the pixels that the model sees, so no entry can be stale.
+        digests = parallel.map_in_threads(lambda image: _digest(self._images.picture(*image)), new)
+        keys = hosts.together(lambda: list(digests))
 
-    def _lacking(self, pictures: list[tuple[int, int]]) -> list[int]:
-        """Places in `pictures`. Each is known by the pixels that the model sees, so no entry can be stale."""
-        keys = parallel.map_in_threads(lambda picture: _digest(self._pictures.picture(*picture)), pictures)
-        self._keys.update(zip(pictures, keys, strict=True))
-        return [place for place, picture in enumerate(pictures) if self._read(self._keys[picture]) is None]
+        def compute(missing: Indices) -> Generator[np.ndarray, None, None]:
+            arrays = mesh.replicate(self._arrays)
+            batch = jax.device_count() * (8 if jax.default_backend() == "cpu" else 64)
+            with dataclasses.replace(self._images, batch=batch).evaluation(*np.array(new)[missing].T) as batches:
+                yield from (np.asarray(self._on_all_devices(arrays, mesh.shard(images))) for images in batches)
+
+        fill_cache(self._cache, keys, "frozen features", compute)
+        self._keys.update(zip(new, keys, strict=True))
 
     def _get(self, row: int, view: int) -> np.ndarray:
-        key = self._keys[row, view]
-        if (content := self._read(key)) is None:  # Neither the memory nor the disk had room.
-            self._keep(key, content := np.asarray(self._alone(self._pictures.picture(row, view)[None])).tobytes())
+        if (content := self._cache.get(key := self._keys[row, view])) is None:  # Neither memory nor disk had room.
+            self._cache.put(key, content := np.asarray(self._alone(self._images.picture(row, view)[None])).tobytes())
         return np.frombuffer(content, np.float32).reshape(self.shape)
-
-    def _read(self, key: str) -> bytes | None:
-        if key not in self._held and (content := self._cache.get(key)):
-            return self._hold(key, content)
-        return self._held.get(key)
-
-    def _keep(self, key: str, content: bytes) -> None:
-        self._cache.put(key, self._hold(key, content))
-
-    def _hold(self, key: str, content: bytes) -> bytes:
-        if len(self._held) * len(content) < _MEMORY:
-            self._held[key] = content
-        return content
 
     @functools.cached_property
     def _alone(self) -> Callable[[np.ndarray], Any]:
-        compiled = target.jit(self._function)
-        return functools.partial(compiled, jax.device_put(self._arrays, jax.local_devices()[0]))
+        return functools.partial(target.jit(self._function), jax.device_put(self._arrays, jax.local_devices()[0]))
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
-        """The shape of one picture's features."""
-        res = self._pictures.res
+        """The shape of one image's features."""
+        res = self._images.res
         return jax.eval_shape(self._function, self._arrays, np.zeros((1, res, res, 3), np.uint8)).shape[1:]
-
-
-def progress_bar(pictures: int) -> tqdm.tqdm:
-    return tqdm.tqdm(total=pictures, unit="picture", delay=5, mininterval=5, disable=not log.isEnabledFor(logging.INFO))
 
 
 @functools.cache

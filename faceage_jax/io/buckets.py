@@ -19,6 +19,8 @@ from faceage_jax import errors
 from faceage_jax.errors import UserError
 from faceage_jax.runtime import parallel
 
+PathLike = str | os.PathLike[str]
+
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "hf": "huggingface_hub"}
 
 
@@ -88,7 +90,7 @@ def _is_permanent(error: Exception) -> bool:
     return isinstance(error, PermissionError | ValueError)
 
 
-def path(named: str | os.PathLike[str]) -> epath.Path:
+def path(named: PathLike) -> epath.Path:
     """Turns what a user typed into a path on a disk or in a bucket."""
     scheme, is_url, rest = os.fspath(named).partition("://")
     if is_url:

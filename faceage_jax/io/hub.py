@@ -1,10 +1,9 @@
-"""Files from the Hugging Face Hub."""
+"""Downloads files from the Hugging Face Hub, and checks published weights against their SHA-256."""
 
 import contextlib
 import errno
 import hashlib
 import os
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +11,10 @@ from faceage_jax import errors
 from faceage_jax.errors import Unavailable, UserError
 
 WEIGHTS = "model.safetensors"
-_PAUSES = (1, 4)  # Seconds before each retry. The client does not retry a download that gets a server error.
 
 
 class Published(NamedTuple):
-    """One version of a file of weights in a Hub repo."""
+    """Names one version of a file of weights in a Hub repo."""
 
     repo: str
     sha256: str = ""  # Tells a local copy from other weights in the same layout.
@@ -24,9 +22,12 @@ class Published(NamedTuple):
 
 
 def download(repo: str, filename: str, *, remedy: str, revision: str | None = None) -> Path:
-    """The path of a repo's file in the client's cache. `remedy` ends the message if the file cannot be had."""
+    """Returns the path of a repo's file in the client's cache. `remedy` ends the message if the download fails."""
+    from huggingface_hub import hf_hub_download  # Imported here, because most commands never use the Hub.
+
     try:
-        return _fetch(repo, filename, revision)
+        with errors.unlogged("huggingface_hub"):  # The client retries most failures, with a warning for each.
+            return Path(hf_hub_download(repo, filename, revision=revision))
     except (TypeError, AttributeError, NameError):
         raise
     except Exception as error:  # The client passes on whatever its HTTP and Xet libraries raise.
@@ -44,25 +45,11 @@ def download(repo: str, filename: str, *, remedy: str, revision: str | None = No
 
 
 def _cached(repo: str, filename: str, revision: str | None) -> Path | None:
-    from huggingface_hub import hf_hub_download  # Imported here, because most commands never use the Hub.
+    from huggingface_hub import hf_hub_download
 
     with contextlib.suppress(OSError, ValueError):
         return Path(hf_hub_download(repo, filename, revision=revision, local_files_only=True))
     return None
-
-
-def _fetch(repo: str, filename: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    pauses = list(_PAUSES)
-    while True:
-        try:
-            with errors.unlogged("huggingface_hub"):  # It tries again after most failures, with a warning for each.
-                return Path(hf_hub_download(repo, filename, revision=revision))
-        except OSError as error:
-            if _status(error) < 500 or not pauses:
-                raise
-        time.sleep(pauses.pop(0))
 
 
 def _status(error: BaseException) -> int:
@@ -76,13 +63,13 @@ def _is_transient(error: BaseException) -> bool:
         return errors.is_transient_reply(status)
     if isinstance(error, OfflineModeIsEnabled | ValueError):
         return False
-    if isinstance(error, OSError):  # The client's own, for a file that arrived short, has no number.
+    if isinstance(error, OSError):  # The client's error for an incomplete file has no errno.
         return errors.is_transient(error) or (type(error) is OSError and error.errno is None)
     return os.strerror(errno.ENOSPC) not in str(error)
 
 
 def checked_weights(published: Published) -> Path:
-    """The published `model.safetensors`: the file that FACEAGE_WEIGHTS names if it matches, or else the Hub's."""
+    """Returns the published weights. The file that FACEAGE_WEIGHTS names is used if its checksum matches."""
     url = f"https://huggingface.co/{published.repo}/resolve/{published.revision or 'main'}/{WEIGHTS}"
     remedy = f"Fetch {url}, and set FACEAGE_WEIGHTS to its path."
     if named := os.path.expanduser(os.environ.get("FACEAGE_WEIGHTS", "")):
@@ -94,7 +81,7 @@ def checked_weights(published: Published) -> Path:
 
 
 def checked_file(published: Published, filename: str, remedy: str) -> Path:
-    """The file with the published checksum. No request is made if any cached revision of the repo has it."""
+    """Returns the file with the published checksum. No request is made if any cached revision of the repo has it."""
     from huggingface_hub import constants
 
     snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *published.repo.split("/")]), "snapshots")

@@ -1,4 +1,4 @@
-"""Keeping glibc from slowing a CPU's steps. Only the commands change its settings."""
+"""Tunes glibc's memory allocator for training on a CPU. Only the commands change its settings."""
 
 import ctypes
 import importlib.util
@@ -13,7 +13,7 @@ _RELEASES_BEFORE_SPARING, _SPARE_BYTES = 3, 2e9
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks, where JAX can only run on the CPU.
+    """Makes glibc reuse large blocks, if JAX can only run on the CPU.
 
     XLA allocates a step's scratch memory anew on every call. By default glibc hands it back to the kernel
     each time, and faulting it in again takes about a quarter of a training step. Call this before any
@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
 
 
 class FreedMemory:
-    """Hands glibc's free blocks back when there are more of them than a step has any use for.
+    """Returns glibc's free blocks to the system when there are more of them than a step needs.
 
     Compiling leaves such blocks. So can a step: glibc asks for a little extra to align the scratch block,
     and so the last step's block is too small whenever the bytes beside it are taken. Where that keeps
@@ -39,7 +39,7 @@ class FreedMemory:
         self._releases = 0
 
     def release_surplus(self) -> None:
-        """Call it after every step."""
+        """Releases free memory if the process has grown too much. Call it after every step."""
         if not self._on_glibc:
             return
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])

@@ -1,13 +1,20 @@
-"""The wrapper around every public function. It explains failures of the environment, and keeps libraries quiet."""
+"""Wraps every public function, so that a failure of the environment is explained and libraries stay quiet.
+
+An error that the user's own code raises, such as a callback or a config file, is passed on unchanged.
+"""
 
 import contextlib
 import logging
 import re
+import runpy
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from faceage_jax import errors
 from faceage_jax.errors import Unavailable, UserError, first_line
 
+_FROM_USER_CODE = "This error was raised by your own code, which faceage-jax called."
 _NOT_ON_WINDOWS = ("fcntl", "array_record", "grain", "tensorflow_datasets")
 # XLA's failures have no types of their own. They arrive as JaxRuntimeError or ValueError, with a status in the text.
 _LOST_HOST = re.compile(
@@ -23,9 +30,28 @@ def library_call() -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if errors.is_from_user_code(error) or not (explained := _explained(error)):
+            if _FROM_USER_CODE in getattr(error, "__notes__", ()) or not (explained := _explained(error)):
                 raise
             raise explained from error
+
+
+@contextlib.contextmanager
+def calling_user_code() -> Iterator[None]:
+    """Marks the errors of the user's own code, so that they reach the user unchanged."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(_FROM_USER_CODE)
+        raise
+
+
+def run_user_file(path: str) -> dict[str, Any]:
+    """Runs a config file or a parts file, and returns its global names."""
+    if not Path(path).is_file():
+        raise UserError(f"There is no file {path}. Name the Python file that registers the model's parts.")
+    Path(path).read_bytes()  # A file that cannot be read is a storage error, and not an error in the user's code.
+    with calling_user_code():
+        return runpy.run_path(path)
 
 
 @errors.shared

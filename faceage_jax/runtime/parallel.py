@@ -1,4 +1,4 @@
-"""Mapping over many files on all cores, in order and in bounded memory."""
+"""Maps a function over many items on all cores, in order and in bounded memory."""
 
 import collections
 import os
@@ -17,7 +17,7 @@ def core_count() -> int:
 def map_in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], bulk: Callable[[Item], float] = lambda _: 0
 ) -> Iterator[Result]:
-    """`Executor.map` without its habit of submitting every item at once. The waiting items' `bulk` stays near 1."""
+    """Works like `Executor.map`, but submits only a few items at a time. Their total `bulk` stays near 1."""
     threads = core_count()
     pending: collections.deque[tuple[Future[Result], float]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:

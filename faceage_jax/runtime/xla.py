@@ -1,7 +1,6 @@
-"""How JAX compiles and dispatches our programs. Importing this changes nothing, and does not import JAX."""
+"""Sets how JAX compiles and dispatches our programs. Importing this changes nothing, and does not import JAX."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator
 
@@ -10,7 +9,7 @@ _MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def compiler_options(platform: str) -> dict[str, str | bool]:
-    """The options that every program of ours is compiled with, in real runs and in `faceage plan` alike."""
+    """Returns the options for compiling all our programs, both in real runs and in `faceage plan`."""
     if platform == "gpu":
         return {
             # Triton's matrix products can fail to compile for our shapes, and take long to tune. cuBLAS does neither.
@@ -29,7 +28,7 @@ def compiler_options(platform: str) -> dict[str, str | bool]:
 
 
 def dispatch_in_turn() -> None:
-    """For a whole process, before its first computation.
+    """Turns off asynchronous dispatch on the CPU. Call it before the first computation of the process.
 
     A CPU's worker thread frees a step's scratch memory only after the results are out, and so the next step
     may take a second block of that size.
@@ -40,7 +39,7 @@ def dispatch_in_turn() -> None:
 
 
 def take_memory_as_needed() -> None:
-    """Keeps JAX from reserving 75% of a GPU, unless the user asks for a share. Too late once JAX has its devices."""
+    """Stops JAX from reserving 75% of a GPU, unless the user sets a share. Call it before JAX finds its devices."""
     if not any(map(os.environ.get, _MEMORY_FRACTIONS)):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -64,7 +63,7 @@ def compilation_cache(folder: str = COMPILATION_CACHE) -> Iterator[None]:
     ours: dict[str, object] = {"jax_persistent_cache_enable_xla_caches": "none"}
     if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
         ours["jax_enable_compilation_cache"] = False
-    elif folder and not jax.config.values["jax_compilation_cache_dir"] and _is_writable(os.path.expanduser(folder)):
+    elif folder and not jax.config.values["jax_compilation_cache_dir"]:
         ours["jax_compilation_cache_dir"] = os.path.expanduser(folder)
         ours["jax_persistent_cache_min_compile_time_secs"] = 0
     before = {name: jax.config.values[name] for name in ours}
@@ -73,13 +72,3 @@ def compilation_cache(folder: str = COMPILATION_CACHE) -> Iterator[None]:
         yield
     finally:
         apply(before)
-
-
-def _is_writable(folder: str) -> bool:
-    if "://" in folder:
-        return True
-    with contextlib.suppress(OSError):
-        os.makedirs(folder, exist_ok=True)
-    if not (writable := os.path.isdir(folder) and os.access(folder, os.W_OK)):
-        logging.getLogger(__name__).warning("%s cannot be written, so compiled programs are not cached.", folder)
-    return writable

@@ -1,4 +1,4 @@
-"""Checkpoints with a checksum, and a fallback to the older one if the newest is damaged.
+"""Saves checkpoints with a checksum, and falls back on the older one if the newest is damaged.
 
 Every device holds the whole state, so the lead host saves plain arrays, and any number of hosts can restore them.
 Orbax only ever sees a local disk. Files are copied to and from a bucket, so that a failed request is not taken for
@@ -40,7 +40,7 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """The checkpoints of one run. Every host calls each method."""
+    """Manages the checkpoints of one run. Every host calls each method."""
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
@@ -109,7 +109,7 @@ class Checkpoints:
         if not all(np.isfinite(array).all() for array in weights):
             return False
         try:
-            (_upload if files.is_bucket(self._folder) else _write)(self._folder, step, checkpoint)
+            _write(self._folder, step, checkpoint)
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for every failure.
             failure = f"Saving step {step} to {self._folder} failed ({_cause(error)}). {self._what_is_kept()}"
             if errors.is_transient(error):
@@ -146,11 +146,11 @@ def saved_in(folder: epath.Path) -> list[epath.Path]:
 
 
 class _Damaged(UserError):
-    pass
+    """The content of a checkpoint is wrong or missing."""
 
 
 class _Handler(ocp.PyTreeCheckpointHandler):
-    """Orbax's handler, for this host alone. It syncs a checkpoint's files before the manager renames their folder."""
+    """Runs Orbax's handler on this host alone. It syncs the files before the manager renames their folder."""
 
     def __init__(self) -> None:
         host = jax.process_index()
@@ -177,23 +177,16 @@ def _write(folder: epath.Path, step: int, checkpoint: Checkpoint) -> None:
         multiprocessing_options=handler.hosts,
     )
     args = ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_BYTES)})
-    files.make_folder(folder)
-    with files.plain_alias(folder) as alias:
-        with ocp.CheckpointManager(alias, options=options, handler_registry=registry) as manager:
+    with files.filling(folder) as local:
+        with ocp.CheckpointManager(local, options=options, handler_registry=registry) as manager:
             manager.save(step, args=args, force=True)
-        files.sync(alias / str(step), recursive=True)
-    files.sync(folder)
-
-
-def _upload(folder: epath.Path, step: int, checkpoint: Checkpoint) -> None:
-    with buckets.staging() as local:
-        _write(local, step, checkpoint)
-        (local / str(step) / _UPLOADED).unlink(missing_ok=True)
-        buckets.copy_folder(local, folder)
-    (folder / str(step) / _UPLOADED).write_bytes(b"")
-    for old in saved_in(folder)[:-KEEP]:
-        (old / _UPLOADED).unlink(missing_ok=True)
-        old.rmtree()
+        if files.is_bucket(folder):  # Orbax writes a file of this name too, which must not be uploaded early.
+            (local / str(step) / _UPLOADED).unlink(missing_ok=True)
+    if files.is_bucket(folder):
+        (folder / str(step) / _UPLOADED).write_bytes(b"")
+        for old in saved_in(folder)[:-KEEP]:
+            (old / _UPLOADED).unlink()
+            old.rmtree()
 
 
 def _read(path: epath.Path) -> Checkpoint:
@@ -228,6 +221,4 @@ def _crc(checkpoint: Checkpoint) -> int:
 
 def _cause(error: Exception) -> str:
     """Returns the end of a message. TensorStore starts with long temporary paths, and puts details in brackets."""
-    return (
-        getattr(error, "strerror", None) or str(error).partition("\n")[0].rpartition(": ")[2].partition(" [")[0][:300]
-    )
+    return getattr(error, "strerror", None) or str(error).partition("\n")[0].rpartition(": ")[2].partition(" [")[0]

@@ -1,4 +1,4 @@
-"""TensorBoard events, written in the caller's thread.
+"""Writes TensorBoard events in the caller's thread.
 
 The usual writer of tensorboardX has its own thread. If that thread dies on a full disk, the run hangs.
 An object in a bucket cannot be appended to, so the file is written locally and uploaded at intervals.

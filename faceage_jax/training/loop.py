@@ -1,4 +1,4 @@
-"""The training loop: steps, the head's periodic update, validation and checkpoints."""
+"""The training loop takes steps, updates the head periodically, validates, and saves checkpoints."""
 
 import collections
 import contextlib
@@ -6,14 +6,21 @@ import dataclasses
 import functools
 import logging
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
+from jaxtyping import Float
+from ml_collections import ConfigDict
 
 from faceage_jax import distribution
+from faceage_jax.ages import Ranges, years_outside
+from faceage_jax.data.leakage.graph import Codes
+from faceage_jax.data.pipeline import Pipeline, SoftTargets
+from faceage_jax.data.protocols import Indices
 from faceage_jax.distributed import hosts, mesh
 from faceage_jax.distributed.interrupts import Request, Requests
 from faceage_jax.distribution import Estimate
@@ -22,17 +29,44 @@ from faceage_jax.inference.batched import over_rows, predict_rows
 from faceage_jax.models.weights import Arrays, Weights, blank_model
 from faceage_jax.runtime import allocator
 from faceage_jax.training.checkpoints import Checkpoint, Checkpoints
-from faceage_jax.training.job import Job
 from faceage_jax.training.monitor import Callback, Monitor
 from faceage_jax.training.selection import CrossSelected
-from faceage_jax.training.step import RunConstants, TrainState, compiled
+from faceage_jax.training.step import RunConstants, Steps, TrainState, compiled
 
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Holds everything that the training loop needs. It names no test photo."""
+
+    config: ConfigDict
+    steps: Steps
+    pipeline: Pipeline
+    train: Indices
+    val: Indices
+    people: Codes
+    targets: Ranges  # Each row's label, on the model's scale.
+    first_weights: Callable[[], Weights]  # Not called for a run that resumes.
+    soft_targets: SoftTargets | None = None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.train) / self.config.batch)
+
+    @property
+    def error_name(self) -> str:
+        exact = not np.ptp(self.targets[self.val], axis=1).any()
+        return "error rate" if self.steps.architecture.scale.groups else "MAE" if exact else "years outside the label"
+
+    def validation_misses(self, estimate: Estimate) -> Float[np.ndarray, " val"]:
+        misses = np.abs(years_outside(estimate.age, self.targets[self.val]))
+        return np.sign(misses) if self.steps.architecture.scale.groups else misses
+
+
 @dataclasses.dataclass
 class Progress:
-    """The part of a checkpoint that is not arrays."""
+    """Holds the part of a checkpoint that is not arrays."""
 
     step: int = 0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)  # A record for each epoch.
@@ -74,11 +108,8 @@ class _Loop:
         self.state, self.best, self.progress = self._start()
         checkpoints.make_room(self._weights())
         self.steps = range(self.progress.step, self.config.epochs * job.steps_per_epoch)
-        settings = self.config.runtime
-        self.requests = Requests(settings.checkpoint_minutes)
-        self.monitor = Monitor(
-            workdir, self.steps, self.config.batch, settings.log_steps, settings.profile_steps, callback
-        )
+        self.requests = Requests(self.config.runtime.checkpoint_minutes)
+        self.monitor = Monitor(workdir, self.steps, self.config, callback)
         self.in_flight: collections.deque[Any] = collections.deque()
         # The newest batches' features for the head. They are merged only when needed, which saves a gather a step.
         self.unmerged = collections.deque[Any](maxlen=math.ceil(self.head.refit_samples / self.config.batch))
@@ -143,13 +174,14 @@ class _Loop:
             raise KeyboardInterrupt
 
     def _read_results(self, leave: int) -> int:
+        """Reads the logs of all steps but the last `leave`, and returns the highest request that any host made."""
         highest = 0
         while len(self.in_flight) > leave:
             arrays, request = mesh.to_host(self.in_flight.popleft())
             logs = {name: float(value) for name, value in arrays.items()}
             self.progress.step += 1
-            for name in ("loss", "gradient_norm"):
-                self._require_finite(f"The {name.replace('_', ' ')}", logs[name])
+            self._require_finite("The loss", logs["loss"])
+            self._require_finite("The gradient norm", logs["gradient_norm"])
             self.progress.sums = {name: self.progress.sums.get(name, 0) + value for name, value in logs.items()}
             self.monitor.step_done(self.progress.step, logs)
             highest = max(highest, int(request))
@@ -189,7 +221,7 @@ class _Loop:
 
     def _end_epoch(self) -> None:
         job, progress = self.job, self.progress
-        record = {name: total / self.job.steps_per_epoch for name, total in progress.sums.items()}
+        record = {name: total / job.steps_per_epoch for name, total in progress.sums.items()}
         record |= {"epoch": len(progress.history) + 1, "step": progress.step}
         if len(job.val):
             misses = job.validation_misses(estimate := self._validate())
@@ -200,15 +232,14 @@ class _Loop:
         progress.sums = {}
         if progress.best is record:
             self.best = mesh.to_host(self.state.weights)
-        self.monitor.epoch_done(record, self.config.epochs, self.job.error_name)
+        self.monitor.epoch_done(record, job.error_name)
 
     def _weights(self) -> dict[str, Any]:
         return _by_path({"latest": self.state, "best": self.best})
 
     def _save(self) -> None:
         self._merge_recent()
-        arrays = self._weights()
-        arrays |= self.selected._asdict() if len(self.job.val) else {}
+        arrays = self._weights() | (self.selected._asdict() if len(self.job.val) else {})
         self.checkpoints.save(self.progress.step, Checkpoint(arrays, dataclasses.asdict(self.progress)))
         self.requests.saved()
 

@@ -1,4 +1,4 @@
-"""Progress reports during training: log lines, TensorBoard events and a profiler trace."""
+"""Reports the progress of training as log lines, TensorBoard events and a profiler trace."""
 
 import contextlib
 import datetime
@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import jax
 from etils import epath
+from ml_collections import ConfigDict
 
 from faceage_jax.distributed import hosts
-from faceage_jax.errors import calling_user_code
+from faceage_jax.runtime.library_call import calling_user_code
 from faceage_jax.training.events import Events
 
 Item = TypeVar("Item")
@@ -29,29 +30,20 @@ def labelled(callback: Callback | None, **labels: int) -> Callback | None:
 
 
 class Monitor:
-    def __init__(
-        self,
-        workdir: epath.Path,
-        steps: range,
-        batch: int,
-        log_steps: int,
-        profile_steps: int,
-        callback: Callback | None,
-    ) -> None:
-        self._workdir, self._steps, self._batch, self._log_steps = workdir, steps, batch, max(1, log_steps)
-        self._profiled = steps[_STEPS_BEFORE_PROFILE:][:profile_steps] if hosts.is_lead() else range(0)
-        self._open = contextlib.ExitStack()
-        self._trace = self._open.enter_context(contextlib.ExitStack())
-        self._events, self._callback = None, callback
-        if hosts.is_lead():
-            self._events = self._open.enter_context(contextlib.closing(Events(workdir, steps.start + 1)))
+    def __init__(self, workdir: epath.Path, steps: range, config: ConfigDict, callback: Callback | None) -> None:
+        self._workdir, self._steps, self._config, self._callback = workdir, steps, config, callback
+        self._profiled = steps[_STEPS_BEFORE_PROFILE:][: config.runtime.profile_steps] if hosts.is_lead() else range(0)
+        self._trace = contextlib.ExitStack()
+        self._events = Events(workdir, steps.start + 1) if hosts.is_lead() else None
         self._step = steps.start
         self._created = self._clock_started = self._last_line = time.monotonic()
         self._seconds = dict.fromkeys(("input", "refit", "validation", "checkpoint"), 0.0)
         self._first_step_seconds = 0.0
 
     def close(self) -> None:
-        self._open.close()
+        if self._events:
+            self._events.close()
+        self._trace.close()
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -75,12 +67,13 @@ class Monitor:
         if step == self._steps.start + 1:  # The first step includes compilation, so timing starts after it.
             self._first_step_seconds, self._clock_started = now - self._created, now
             self._seconds = dict.fromkeys(self._seconds, 0.0)
-        if step % self._log_steps == 0:
+        if step % max(1, self._config.runtime.log_steps) == 0:
             self._write(step, {f"train/{name}": value for name, value in logs.items()})
         if step == self._steps.start + 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._line(f"loss {logs['loss']:.4f}")
 
-    def epoch_done(self, record: dict[str, float], epochs: int, error_name: str) -> None:
+    def epoch_done(self, record: dict[str, float], error_name: str) -> None:
+        epochs = self._config.epochs
         self._write(self._step, {f"epoch/{name}": record[name] for name in record.keys() - {"epoch", "step"}})
         if time.monotonic() - self._last_line < 1 and record["epoch"] < epochs:  # Epochs on frozen features are short.
             return
@@ -92,7 +85,7 @@ class Monitor:
         steps, elapsed = self._step - self._steps.start - 1, time.monotonic() - self._clock_started
         training = elapsed - sum(self._seconds.values()) + self._seconds["input"]
         return {
-            "images_per_second": max(0, steps) * self._batch / training,
+            "images_per_second": max(0, steps) * self._config.batch / training,
             "first_step_seconds": self._first_step_seconds,
             "later_seconds": elapsed,
             **{f"{activity}_seconds": seconds for activity, seconds in self._seconds.items()},

@@ -1,4 +1,4 @@
-"""The optimisers and schedules of both papers and of `recipe=tuned`."""
+"""Defines the optimisers and schedules of both papers and of `recipe=tuned`."""
 
 import dataclasses
 from typing import Any
@@ -41,7 +41,7 @@ class OptimizerSpec:
             raise UserError(f"optimizer.stage_decay is {self.stage_decay}. Set it above 0, and to 1 at most.")
 
     def transformation(self, roles: dict[str, Role]) -> optax.GradientTransformation:
-        """Gradients to updates at a rate of 1."""
+        """Returns the transformation from gradients to updates, at a learning rate of 1."""
         clip = optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity()
         if self.name == "sgd":
             descend = optax.chain(optax.add_decayed_weights(self.weight_decay), optax.sgd(1.0, self.momentum))
@@ -58,7 +58,7 @@ class OptimizerSpec:
         return optax.chain(clip, descend, optax.stateless(scaled_by_part))
 
     def rate(self, progress: Float[Array, ""]) -> ArrayLike:
-        """The learning rate once a share `progress` of the run is done, before any plateau cuts."""
+        """Returns the learning rate once a share `progress` of the run is done, before any plateau cuts."""
         peak = int(self.warmup * _TICKS)
         if self.schedule == "cosine":
             schedule = optax.warmup_cosine_decay_schedule(0, self.learning_rate, peak, _TICKS)
@@ -73,6 +73,6 @@ class OptimizerSpec:
         return schedule(progress * _TICKS)
 
     def plateau(self) -> optax.GradientTransformationExtraArgs:
-        """Fed each validation error; its state's `scale` multiplies the rate."""
+        """Returns the plateau schedule. It receives each validation error, and its `scale` multiplies the rate."""
         floor = min(1.0, self.plateau_floor / self.learning_rate) if self.schedule == "plateau" else 1.0
         return optax.contrib.reduce_on_plateau(factor=0.5, patience=self.plateau_patience, min_scale=floor)

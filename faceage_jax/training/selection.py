@@ -1,7 +1,7 @@
-"""Estimates to calibrate on that the choice of the epoch has not flattered.
+"""Collects validation estimates for calibration that are free of the bias from choosing the best epoch.
 
-The kept epoch is the one that the validation photos liked best, so their errors there are too low. Each fifth of
-the people is therefore taken at the epoch that the other four fifths would have kept.
+The best epoch has the lowest validation error, so its errors on those photos are too low. The people are therefore
+split into five folds, and each fold is estimated at the epoch that is best for the other four.
 """
 
 from typing import NamedTuple, Self
@@ -14,7 +14,7 @@ from faceage_jax.distribution import Spread
 
 
 class CrossSelected(NamedTuple):
-    lowest: Float[np.ndarray, " parts"]  # For each fifth, the others' lowest error so far.
+    lowest: Float[np.ndarray, " parts"]  # For each fold, the other folds' lowest error so far.
     spreads: Float[np.ndarray, "3 val"]  # NaN where no epoch has been picked.
 
     @classmethod

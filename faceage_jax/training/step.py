@@ -1,4 +1,4 @@
-"""The compiled functions of a run. Folds and seeds of one config share them."""
+"""Defines the loss and the training step, and compiles them once for all folds and seeds of a config."""
 
 import dataclasses
 import functools
@@ -11,18 +11,34 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key, UInt8
 
+from faceage_jax import distribution
 from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import mesh as meshes
-from faceage_jax.models.interface import Compute, Labels, Outputs
+from faceage_jax.models.interface import Compute, Keys, Labels, Outputs
 from faceage_jax.models.model import AgeModel, Architecture, Images
 from faceage_jax.models.weights import Arrays, Weights, blank_model, learning_weights, model_with, roles
-from faceage_jax.training import objective
-from faceage_jax.training.objective import Logs, Pooled
 from faceage_jax.training.optimizer import OptimizerSpec
+
+Logs = dict[str, Float[Array, ""]]
+Pooled = Float[Array, "batch width"]
+
+
+def losses(model: AgeModel, batch: Any, keys: Keys) -> tuple[Logs, Pooled]:
+    """Returns the batch's "loss" together with the backbone's logs, and the features that the head received."""
+    (images, labels, soft_targets), scale = batch, model.architecture.scale
+    outputs, features = model(images, keys)
+    on_ages = model.head.loss(outputs, labels[:, 0])
+    on_ranges = model.head.range_loss(outputs, distribution.bins_inside(labels, scale))
+    loss = jnp.where(labels[:, 0] == labels[:, 1], on_ages, on_ranges)
+    if soft_targets is not None:
+        # This is the head's own loss, averaged over the teacher's distribution, so its scale suits any head.
+        on_each_age = jax.vmap(lambda age: model.head.loss(outputs, jnp.full(len(labels), age)), out_axes=1)(scale.bins)
+        loss = (1 - soft_targets.sum(-1)) * loss + (soft_targets * on_each_age).sum(-1)
+    return {"loss": loss.mean() + features.penalty, **(features.logs or {})}, features.pooled.astype(jnp.float32)
 
 
 class Recent(NamedTuple):
-    """The last training images, newest first, as the backbone saw them in their steps."""
+    """Holds the features and labels of the last training images, newest first, for the head's periodic update."""
 
     features: Pooled
     labels: Labels
@@ -38,7 +54,7 @@ class TrainState(NamedTuple):
 
 
 class RunConstants(NamedTuple):
-    """Traced rather than compiled in, since they differ between folds and seeds."""
+    """These values are traced and not compiled in, because they differ between folds and seeds."""
 
     seed: Any
     total_steps: Any
@@ -46,7 +62,7 @@ class RunConstants(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """The functions before compilation. Equal values compile once."""
+    """Holds the pure functions of training. Equal instances share one compilation."""
 
     architecture: Architecture
     compute: Compute
@@ -54,23 +70,19 @@ class Steps:
     accumulate: int = 1
     refit_from_steps: bool = False
 
-    @property
-    def keeps_recent(self) -> bool:
-        return self.refit_from_steps and blank_model(self.architecture).head.refit_every > 0
-
     def begin(self, weights: Weights) -> TrainState:
         moments = self.optimizer.transformation(roles(self.architecture)).init(weights.params)
         state = TrainState(jnp.int32(0), weights, moments, self.optimizer.plateau().init(jnp.zeros(())))
-        if not self.keeps_recent:
-            return state
         model = blank_model(self.architecture)
+        if not (self.refit_from_steps and model.head.refit_every):
+            return state
         count, width = model.head.refit_samples, model.backbone.width
         return state._replace(recent=Recent(jnp.zeros((count, width)), jnp.zeros((count, 2)), jnp.zeros(count, bool)))
 
     def train(
         self, state: TrainState, batch: Batch, requests: UInt8[Array, " batch"], run: RunConstants
     ) -> tuple[TrainState, Logs, UInt8[Array, ""], Recent | None]:
-        """One step. The last result is for `remember`, and stays sharded so that a step gathers no features.
+        """Takes one step. The last result is for `remember`, and stays sharded so that a step gathers no features.
 
         `requests` come with the batch, so that every host learns of any host's request at the same step.
         """
@@ -101,7 +113,7 @@ class Steps:
         return learning_weights(model).state
 
     def refit_on_recent(self, weights: Weights, recent: Recent) -> Arrays:
-        """Only the head runs again: as it is now, and without dropout."""
+        """Updates the head from stored features. Only the head runs again, without dropout."""
         return self.refit(weights, self._model(weights).head(recent.features, None), recent.labels, recent.filled)
 
     def _gradients(
@@ -117,7 +129,7 @@ class Steps:
             gradients, (state, *results) = differentiate(weights.params, state, *micro)
             return (optax.tree.add_scale(total, 1 / self.accumulate, gradients), state), results
 
-        # Every n-th image, so that each micro-batch is spread over all devices and none moves.
+        # A micro-batch takes every n-th image, so that it is spread over all devices and no image moves.
         micros = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         start = (optax.tree.zeros_like(weights.params), weights.state)
         (gradients, state), (logs, features) = jax.lax.scan(add_micro_batch, start, micros)
@@ -127,7 +139,7 @@ class Steps:
         self, params: Arrays, state: Arrays, batch: Any, keys: Key[Array, " batch"]
     ) -> tuple[Float[Array, ""], tuple[Arrays, Logs, Pooled]]:
         model = self._model(Weights(params, state))
-        logs, features = objective.losses(model, batch, keys)
+        logs, features = losses(model, batch, keys)
         return logs["loss"], (learning_weights(model).state, logs, features)
 
     def _model(self, weights: Weights) -> AgeModel:
@@ -141,7 +153,7 @@ def _put_in_front(new: Array, old: Array) -> Array:
 
 
 class Compiled:
-    """`Steps` over a mesh."""
+    """Holds the functions of `Steps`, compiled for a mesh."""
 
     def __init__(self, steps: Steps, mesh: Mesh) -> None:
         self._steps, self._mesh = steps, mesh
@@ -155,7 +167,7 @@ class Compiled:
 
     @functools.cached_property
     def blank_state(self) -> TrainState:
-        """With shapes in place of arrays."""
+        """The training state, with shapes in place of arrays."""
         return self.begin.eval_shape(learning_weights(blank_model(self._steps.architecture)))
 
     def prepare(self, batch: int, example: Any, distilled: bool = False) -> jax.stages.Compiled:
@@ -163,7 +175,7 @@ class Compiled:
         return self.train.lower(*self.train_inputs(batch, example, distilled)).compile()
 
     def train_inputs(self, batch: int, example: Any, distilled: bool) -> tuple[Any, ...]:
-        """The arguments of `train`, with shapes in place of arrays."""
+        """Returns the arguments of `train`, with shapes in place of arrays."""
 
         def like(leaf: Any, *rows: int) -> Any:
             sharding = meshes.by_batch(self._mesh) if rows else meshes.replicated(self._mesh)
@@ -179,7 +191,7 @@ class Compiled:
 
 
 def compiled(steps: Steps, mesh: Mesh | None = None) -> Compiled:
-    """The one `Compiled` for these steps, by default on all devices."""
+    """Returns the shared `Compiled` for these steps, by default on all devices."""
     return _shared(steps, mesh or meshes.all_devices())
 
 

@@ -1,4 +1,4 @@
-"""Comparing finished runs. Runs that differ only in the seed form a group, and the first group is the baseline."""
+"""Compares finished runs. Runs that differ only in the seed form a group, and the first group is the baseline."""
 
 import functools
 import os
@@ -13,20 +13,18 @@ from faceage_jax import wording
 from faceage_jax.data.leakage.graph import together
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.comparing.finished_run import FinishedRun
-from faceage_jax.experiments.setup import seeds
 from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.io import buckets, files
+from faceage_jax.io.buckets import PathLike
 from faceage_jax.runtime.library_call import library_call
 from faceage_jax.scoring.metrics import confidence_interval
 from faceage_jax.scoring.uncertainty import People, difference_interval
-
-PathLike = str | os.PathLike[str]
 
 _SEED_SUFFIX = re.compile(r"[-_.]?(seed[-_=]?)?[0-9]+$")
 
 
 class DifferentTestSets(UserError):
-    pass
+    """Two runs were not scored on the same photos."""
 
 
 @library_call()
@@ -56,7 +54,7 @@ def compare(named: PathLike | Iterable[PathLike]) -> dict[str, Any]:
 
 
 def _runs_in(folder: epath.Path) -> list[epath.Path]:
-    found = [folder] * (folder / "config.json").exists() + seeds.folders_in(folder)
+    found = [folder] * workdirs.holds_run(folder) + workdirs.seeds_in(folder)
     if not found:
         state = "holds no run" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {state}. Name the workdirs of `train` or `evaluate`.")
@@ -83,7 +81,7 @@ def _names(groups: list[list[FinishedRun]]) -> list[str]:
     """Names each group by what its folder names share, or by a whole path if those names are not distinct."""
 
     def shared(group: list[FinishedRun]) -> str:
-        homes = {seeds.home_of(workdirs.resolved(run.workdir)).name for run in group}
+        homes = {workdirs.home_of(workdirs.resolved(run.workdir)).name for run in group}
         stems = homes if len(homes) == 1 else {_SEED_SUFFIX.sub("", home) for home in homes}
         return stems.pop() if len(stems) == 1 else min(homes)
 

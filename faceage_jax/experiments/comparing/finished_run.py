@@ -1,4 +1,4 @@
-"""Reading a finished run for `compare`: its settings and its score on each test photo. The data set is not needed."""
+"""Reads a finished run's settings and its score on each test photo. The data set is not needed."""
 
 import dataclasses
 from typing import Any, Self
@@ -15,7 +15,7 @@ from faceage_jax.data_prep.source import BadLabel
 from faceage_jax.data_prep.table import read_table
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup import workdir as workdirs
-from faceage_jax.experiments.setup.identity import but_for_the_seed
+from faceage_jax.experiments.setup.identity import without_seed
 from faceage_jax.io import files, spreadsheet
 from faceage_jax.scoring.metrics import main_figure
 from faceage_jax.scoring.predictions import Predictions
@@ -62,7 +62,7 @@ class FinishedRun:
             seed, figure = run["seed"], main_figure(test)
             count, people_count, stated = test["count"], test["people"], float(test[figure])
             about = {"covers": metrics["covers"], **{key: run[key] for key in ("dataset", "synthetic", "model")}}
-        settings = but_for_the_seed(identity) | {key: run[key] for key in ("dtype", "accumulate")}
+        settings = without_seed(identity) | {key: run[key] for key in ("dtype", "accumulate")}
         if "scored_model" in settings and run.get("settings") and "calibrated_on" not in run:
             settings["scored_model"] = run["settings"]  # So that the scores of several seeds' models form a group.
 

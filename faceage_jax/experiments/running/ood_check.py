@@ -1,4 +1,4 @@
-"""Fitting and applying the out-of-distribution check on rows of a data set."""
+"""Fits and applies the out-of-distribution check on rows of a data set."""
 
 import math
 
@@ -17,22 +17,22 @@ _MOST_PHOTOS = 1000  # More would add nothing.
 
 def record(dataset: Dataset, rows: Indices, embeddings: Points, people: Codes) -> OodRecord:
     """Fits the check to `rows`. `embeddings` belong to those rows, and `people` to the whole data set."""
-    seen, qualities = measured(dataset, rows, embeddings)
-    return OodRecord.fit(seen, qualities, people[_some(rows)])
+    features, qualities = measured(dataset, rows, embeddings)
+    return OodRecord.fit(features, qualities, people[_sample(rows)])
 
 
 def flags(ood: OodRecord, dataset: Dataset, rows: Indices, output: ModelOutput) -> np.ndarray:
     """Returns which faces are out of distribution."""
-    looks, _ = measured(dataset, rows, output.embedding)
-    return ood.for_each(_some(output.estimate.age), lambda layer: layer.is_outlier(looks))
+    features, _ = measured(dataset, rows, output.embedding)
+    return ood.for_each(_sample(output.estimate.age), lambda layer: layer.is_outlier(features))
 
 
 def measured(dataset: Dataset, rows: Indices, embeddings: Points) -> tuple[OodFeatures, list[Quality]]:
     """Returns the features and the quality of the faces, or of an even sample if there are many."""
-    faces = map(FaceSource(dataset.shards).__getitem__, _some(rows))
+    faces = map(FaceSource(dataset.shards).__getitem__, _sample(rows))
     both = [(thumbnail(face), Quality.of(face)) for face in faces]
-    return OodFeatures(_some(embeddings), np.array([small for small, _ in both])), [quality for _, quality in both]
+    return OodFeatures(_sample(embeddings), np.array([small for small, _ in both])), [quality for _, quality in both]
 
 
-def _some(array: np.ndarray) -> np.ndarray:
+def _sample(array: np.ndarray) -> np.ndarray:
     return array[:: max(1, math.ceil(len(array) / _MOST_PHOTOS))]

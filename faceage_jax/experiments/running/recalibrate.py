@@ -1,8 +1,7 @@
-"""`faceage calibrate`: fitting a trained model's bias and intervals to other photos, at the ages that those cover."""
+"""Calibrates a trained model's bias and intervals on other photos, for the ages that those photos cover."""
 
 import dataclasses
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,13 @@ from faceage_jax import distribution, wording
 from faceage_jax.ages import AgeScale
 from faceage_jax.data import demo, protocols
 from faceage_jax.data.dataset import Dataset
-from faceage_jax.data.leakage.graph import PhotoGraph
+from faceage_jax.data.leakage.graph import FOLDS, PhotoGraph, person_folds
 from faceage_jax.data.protocols import Split
 from faceage_jax.distribution import Spread, Years
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.running import ood_check
 from faceage_jax.inference.batched import RowPredictor
-from faceage_jax.io import files
+from faceage_jax.io import buckets, files
 from faceage_jax.scoring.age_limits import Spans
 from faceage_jax.scoring.calibration import ADULT, MIN_PEOPLE, Calibration
 from faceage_jax.scoring.correction import Correction, covered_spans
@@ -26,12 +25,11 @@ from faceage_jax.scoring.uncertainty import People
 from faceage_jax.stored import card, model_folder, results
 from faceage_jax.stored.model_info import ModelInfo
 
-_FOLDS = 5
 _TEENAGER = 13
 
 
 def calibrate(
-    named: str | os.PathLike[str], name: str, root: epath.Path, out: epath.Path, unrelated_ids: bool
+    named: buckets.PathLike, name: str, root: epath.Path, out: epath.Path, unrelated_ids: bool
 ) -> tuple[epath.Path, dict[str, Any]]:
     """Writes the calibrated model to `out`. A given test part is not used, so that `evaluate` can score it."""
     if out.exists() and (not out.is_dir() or files.children(out)):
@@ -79,7 +77,7 @@ def refit(
     if not (spans := covered_spans(estimates, ages, people)):
         raise UserError("These people's ages lie too far apart to show the model's bias. Add photos of more people.")
     correction, held_out = Correction.fit(estimates, ages, people, spans), estimates.copy()
-    for own in (people % _FOLDS == fold for fold in range(_FOLDS)):
+    for own in (person_folds(people) == fold for fold in range(FOLDS)):
         held_out[own] = Correction.fit(estimates[~own], ages[~own], people[~own], spans).corrected(estimates[own])
     held_out = held_out.clip(scale.first, scale.last)
     calibration = Calibration.fit(spread._replace(age=held_out), np.c_[ages, ages], people, scale)
@@ -96,23 +94,23 @@ def refit(
 
 def _calibration_photos(model: ModelInfo, dataset: Dataset, unrelated_ids: bool) -> tuple[Split, People, list[str]]:
     """Returns a split whose `val` part can calibrate the model, each row's person, and notes for the user."""
-    same = PhotoGraph.of_dataset(dataset)
-    known, (low, high) = model.seen().recognises(dataset, same, unrelated_ids), dataset.labels.T
+    graph = PhotoGraph.of_dataset(dataset)
+    known, (low, high) = model.seen().recognises(dataset, graph, unrelated_ids), dataset.labels.T
     tested = np.array([row.part == "test" for row in dataset.rows])
-    parts = protocols.unusable(dataset.rows, same, public=False)
+    parts = protocols.unusable(dataset.rows, graph, public=False)
     for mask, reason in (
-        (np.isin(same.person, same.person[tested]), "kept for testing"),
+        (np.isin(graph.person, graph.person[tested]), "kept for testing"),
         (known.trained, protocols.SEEN),
         (low < high, "no exact age"),
         (True, "val"),
     ):
         parts[mask & (parts == "")] = reason
-    if (count := len(np.unique(same.person[parts == "val"]))) < MIN_PEOPLE:
+    if (count := len(np.unique(graph.person[parts == "val"]))) < MIN_PEOPLE:
         raise UserError(
             f"Calibration needs exact ages of {MIN_PEOPLE} people who are not in the test part and whom the model has "
             f"not trained on. {dataset.name} has {count}. {' '.join(known.notes) or 'Add photos of more people.'}"
         )
-    return Split(parts), same.person, list(known.notes)
+    return Split(parts), graph.person, list(known.notes)
 
 
 def _in_words(spans: Spans, scale: AgeScale) -> str:

@@ -1,6 +1,5 @@
-"""Scoring a trained model on a prepared data set, leaving out the photos and people that it has seen."""
+"""Scores a trained model on a prepared data set, leaving out the photos and people that it has seen."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from faceage_jax.errors import UserError
 from faceage_jax.experiments.running import ood_check
 from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.inference.batched import RowPredictor
+from faceage_jax.io.buckets import PathLike
 from faceage_jax.scoring import out_of_distribution
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import model_folder, results, split_file
@@ -23,7 +23,7 @@ from faceage_jax.stored.model_folder import SavedModel
 
 
 def score(
-    named_model: str | os.PathLike[str], name: str, root: epath.Path, named: workdirs.Named, unrelated_ids: bool
+    named_model: PathLike, name: str, root: epath.Path, named: PathLike | None, unrelated_ids: bool
 ) -> tuple[epath.Path, dict[str, Any]]:
     model = hosts.together(lambda: model_folder.load(named_model))
     dataset = hosts.together(lambda: demo.open_or_draw(name, root))
@@ -55,9 +55,10 @@ def score(
 
 
 def split_for(model: SavedModel, dataset: Dataset, unrelated_ids: bool = False) -> tuple[Split, tuple[str, ...]]:
-    same, given = PhotoGraph.of_dataset(dataset), _gives_test_part(dataset)
-    known = model.seen().recognises(dataset, same, unrelated_ids)
-    parts = protocols.unusable(dataset.rows, None if given else same, dataset.description.public)
+    """Returns a split whose `test` part the model has not seen, and notes for the user."""
+    graph, given = PhotoGraph.of_dataset(dataset), _gives_test_part(dataset)
+    known = model.seen().recognises(dataset, graph, unrelated_ids)
+    parts = protocols.unusable(dataset.rows, None if given else graph, dataset.description.public)
     parts[[given and row.part != "test" for row in dataset.rows]] = "not in the test part"
     parts[parts == ""] = np.where(known.seen[parts == ""], protocols.SEEN, "test")
     if protocols.SEEN in parts and "test" not in parts:

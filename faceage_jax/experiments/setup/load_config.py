@@ -3,6 +3,7 @@
 import ast
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,19 @@ from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from faceage_jax.configs import abc_swin, ca_xtree, common, siglip
-from faceage_jax.errors import UserError, calling_user_code
+from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup.identity import flatten, neutral_defaults
+from faceage_jax.faces.align import MAX_ZOOM
 from faceage_jax.models import registry
-from faceage_jax.runtime import user_code
+from faceage_jax.runtime.library_call import calling_user_code, run_user_file
 
 BUILT_IN = {"abc_swin": abc_swin.get_config, "ca_xtree": ca_xtree.get_config, "siglip": siglip.get_config}
+_MOST_SEEDS = 100
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def load_config(named: str, overrides: Mapping[str, Any] | None = None, default_batch: int = 0) -> ConfigDict:
-    """The config of a new run. Its field `set_by_user` lists the fields that are not the recipe's defaults.
+    """Builds the config of a new run. Its field `set_by_user` lists the fields that are not the recipe's defaults.
 
     `default_batch` replaces the recipe's batch, unless the user or the config file sets one.
     """
@@ -42,12 +45,18 @@ def load_config(named: str, overrides: Mapping[str, Any] | None = None, default_
     by_file = {key for key, value in flatten(config.to_dict()).items() if value != recipe.get(key)}
     for key, value in settings.items():
         _set(config, key, value)
+    if config.runtime.accumulate < 1:
+        raise UserError(f"runtime.accumulate is {config.runtime.accumulate}. Set it to 1 or more.")
+    if not 1 <= config.face_zoom <= MAX_ZOOM:
+        raise UserError(f"face_zoom is {config.face_zoom}. Set it from 1 to {MAX_ZOOM:g}.")
+    if config.teacher_weight > 1:
+        raise UserError(f"teacher_weight is {config.teacher_weight}. Set it from 0 to 1.")
     config.set_by_user = sorted({*choices, *by_file, *(key for key in settings if settings[key] is not None)})
     return config.lock()
 
 
 def resumed_config(stored: dict[str, Any], requested: ConfigDict) -> ConfigDict:
-    """A stored run's config, with the fields that the user sets now, or set then, taken from `requested`.
+    """Loads a stored run's config. The fields that the user sets now, or set then, are taken from `requested`.
 
     So a default that has changed since does not affect the run, and a changed command is noticed.
     """
@@ -60,13 +69,23 @@ def resumed_config(stored: dict[str, Any], requested: ConfigDict) -> ConfigDict:
     }
     fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
     config = ConfigDict(unflatten_dict(fields | {"set_by_user": users}, "."))
-    common.add_part_sections(config)  # Those without fields.
+    common.add_part_sections(config)  # Sections without fields were lost by flattening.
     return config.lock()
 
 
 def settings_in(named: str, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The choices after the colon, together with the overrides."""
+    """Returns the choices after the colon, together with the overrides."""
     return common.split_options(named.partition(":")[2]) | flatten(overrides or {})
+
+
+def seed_range(named: str, overrides: Mapping[str, Any] | None) -> range:
+    """Returns the seeds of a choice such as `seed=0-2`, or an empty range for a single seed."""
+    seed = settings_in(named, overrides).get("seed")
+    if not (ends := re.fullmatch("([0-9]{1,9}) ?- ?([0-9]{1,9})", str(seed))):
+        return range(0)
+    if not 0 < len(seeds := range(int(ends[1]), int(ends[2]) + 1)) <= _MOST_SEEDS:
+        raise UserError(f"seed is {seed!r}. A range goes upwards and has at most {_MOST_SEEDS} seeds, as in seed=0-2.")
+    return seeds
 
 
 def refuse_ignored_fields(config: ConfigDict, keys: Iterable[str]) -> None:
@@ -93,7 +112,7 @@ def _config_function(source: str) -> Any:
         return BUILT_IN[source]
     if not (source.endswith(".py") and Path(source).is_file()):
         raise UserError(f"There is no config {source!r}. Name a Python file, or one of {', '.join(BUILT_IN)}.")
-    if function := user_code.run_file(source).get("get_config"):
+    if function := run_user_file(source).get("get_config"):
         return function
     raise UserError(f"{source} has no get_config(options). Start from a copy of configs/abc_swin.py.")
 
@@ -114,7 +133,7 @@ def _set(config: ConfigDict, key: str, value: Any) -> None:
 
 
 def _parse(key: str, text: str, kind: type, least: float) -> Any:
-    """A typed value and its text, as a flag gives it, are checked alike."""
+    """Parses a field's value. A value from Python arrives as text too, so that it is checked like a flag."""
     try:
         if kind is bool:
             return _BOOLEANS[text.lower()]

@@ -1,37 +1,49 @@
-"""All that a run needs, and what follows from it for each fold."""
+"""A plan holds everything that a run needs. `make_plan` checks a config and its data, and compiles nothing."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import numpy as np
+from etils import epath
 from flax import nnx
 from jaxtyping import Float
 from ml_collections import ConfigDict
 
 from faceage_jax import wording
-from faceage_jax.ages import typical_ages
+from faceage_jax.ages import OLDEST, AgeScale, range_name, typical_ages
+from faceage_jax.data import demo
+from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset
+from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.pipeline import Pipeline
 from faceage_jax.data.protocols import Indices, Known, Protocol, Split
-from faceage_jax.distribution import Estimate, Spread
+from faceage_jax.data.storage import open_dataset
+from faceage_jax.distributed import hosts, mesh
+from faceage_jax.distribution import Estimate, ModelOutput, Spread
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.setup import machine
 from faceage_jax.experiments.setup.identity import settings_of
+from faceage_jax.experiments.setup.machine import Machine, input_processes
 from faceage_jax.experiments.setup.starting_point import StartingPoint
+from faceage_jax.inference.batched import host_pipeline, predict_rows
 from faceage_jax.inference.frozen import FrozenFeatures
+from faceage_jax.models import precision, registry
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.weights import Weights, blank_model
+from faceage_jax.models.weights import Arrays, blank_model, frozen_names
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.predictions import Predictions
+from faceage_jax.stored import run_migrations
 from faceage_jax.stored.estimates_file import Estimates
 from faceage_jax.stored.model_folder import SavedModel
-from faceage_jax.training.job import Job
+from faceage_jax.training.loop import Job
+from faceage_jax.training.optimizer import OptimizerSpec
 from faceage_jax.training.step import Steps
 from faceage_jax.training.teacher import Teacher
 
-_MOST_CROSS_FITTED = 5000  # Photos. With more, a tenth is hardly missed.
+_MOST_CROSS_FITTED = 5000  # Photos. A larger data set can spare a tenth for validation.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +56,7 @@ class Plan:
     pipeline: Pipeline
     frozen: FrozenFeatures | None
     teacher: Teacher | None
-    seen: Seen  # By the models in `init` and `teacher`.
+    seen: Seen  # What the models in `init` and `teacher` have seen.
     known: Known  # The same, as rows of the main set.
 
     @property
@@ -62,7 +74,7 @@ class Plan:
 
     @property
     def cross_fits(self) -> bool:
-        """Only for one small run, where nothing says how to validate."""
+        """Tells whether the run uses cross-fitting. It must be small, with one fold and no given validation part."""
         config, rows = self.config, self.sets.labels
         given = config.validation_share is not None or self.protocol.gives_validation or not self.dataset.is_labelled
         return config.cross_fit > 1 and len(self.protocol) == 1 and len(rows) <= _MOST_CROSS_FITTED and not given
@@ -70,44 +82,49 @@ class Plan:
     def split(self, fold: int) -> Split:
         split = self.sets.extended(self.protocol.split(fold, self.known, validate=not self.cross_fits))
         if self.steps.optimizer.schedule == "plateau" and not len(split["val"]):
-            raise UserError("The plateau schedule needs validation photos, and this run has none. Choose another.")
+            raise UserError("The plateau schedule needs validation photos, and this run has none. Use another one.")
         return split
 
     def job(self, split: Split) -> Job:
+        """Prepares the input of the training loop. That includes any soft targets and frozen features."""
         targets, soft_targets = self.architecture.scale.targets(self.sets.labels), None
         if self.teacher:
             targets, soft_targets = self.teacher.targets_for(self.sets.each(split), targets)
-
-        def first_weights() -> Weights:
-            return self.start.weights(typical_ages(targets[split["train"]]))
-
+        if self.frozen:
+            self.frozen.fill(split["train"], self.pipeline.views)
+            self.frozen.fill(split["val"])
         images = self.config.epochs * len(split["train"])
         return Job(
             self.config,
             self.steps,
-            dataclasses.replace(self.pipeline, processes=machine.input_processes(self.config, images)),
+            dataclasses.replace(self.pipeline, processes=input_processes(self.config, images)),
             split["train"],
             split["val"],
             self.protocol.graph.person,
             targets,
-            first_weights,
+            lambda: self.start.weights(typical_ages(targets[split["train"]])),
             soft_targets,
         )
+
+    def predict(self, arrays: Arrays, rows: Indices) -> ModelOutput:
+        """Runs the model with the weights in `arrays` on rows of the data."""
+        if self.frozen:
+            self.frozen.fill(rows)
+        trained = mesh.replicate({name: arrays[name] for name in arrays.keys() - frozen_names(self.architecture)})
+        return predict_rows(self.architecture, trained, self.pipeline, rows)
 
     def calibration(self, rows: Indices, spread: Float[np.ndarray, "3 rows"]) -> Calibration:
         people, named = self.protocol.graph.person[rows], self.protocol.has_subjects
         return Calibration.fit(Spread(*spread), self.dataset.labels[rows], people, self.architecture.scale, named)
 
     def predictions(self, estimates: Estimates, calibration: Calibration, fold: int) -> Predictions | None:
-        rows, estimate = estimates.test_rows, Estimate(estimates.test_age, estimates.test_probabilities)
-        return (
-            Predictions.of(self.dataset, rows, estimate, calibration, self.architecture.scale, fold)
-            if len(rows)
-            else None
-        )
+        if not len(rows := estimates.test_rows):
+            return None
+        estimate = Estimate(estimates.test_age, estimates.test_probabilities)
+        return Predictions.of(self.dataset, rows, estimate, calibration, self.architecture.scale, fold)
 
     def identity(self, fold: int | str) -> dict[str, Any]:
-        """What makes two runs the same run: settings and contents, never names or paths."""
+        """Returns the settings and contents that decide the result. Names and paths are not among them."""
         return settings_of(self.config.to_dict()) | {
             "data": self.dataset.fingerprint,
             "also": [dataset.fingerprint for dataset in self.sets.also],
@@ -121,7 +138,7 @@ class Plan:
         }
 
     def description(self) -> dict[str, Any]:
-        """For people: it heads results, reports and the model card."""
+        """Describes the run for the results, the report and the model card."""
         return {
             "name": self.config.name,
             "model": str(self.architecture),
@@ -138,7 +155,7 @@ class Plan:
         }
 
     def notes(self) -> list[str]:
-        """Ways in which this run is not what its name suggests."""
+        """Lists the ways in which this run differs from what its config suggests."""
         notes = [note for note in (self.config.note, *self.known.notes) if note]
         method = self.pipeline.alignment.method
         aligned_otherwise = any(model.alignment.method != method for model in self.sources)
@@ -158,3 +175,110 @@ class Plan:
                 f"images, not the batch of {self.config.batch}."
             )
         return notes
+
+
+def make_plan(
+    config: ConfigDict, data_root: epath.Path, stored: dict[str, Any] | None = None, machine: Machine | None = None
+) -> Plan:
+    """Opens the data and the weights. `stored` is the record of a run to resume, and `machine` defaults to this one."""
+    machine = machine or Machine.here()
+    resuming = stored is not None and stored["config"]["batch"] == config.batch
+    mesh.check_batch(config.batch, machine.devices, config.runtime.accumulate, resuming)
+    sets = open_sets(config, data_root)
+    if stored:  # A run finds near-copies as it did when it began, so that folds which begin now fit the others.
+        kinds = stored["identity"]["hash_kinds"]
+        sets[: len(kinds)] = (
+            dataclasses.replace(one, hash_kinds=tuple(own)) for one, own in zip(sets, kinds, strict=False)
+        )
+    dataset, *also = sets
+    return hosts.together(lambda: _with_data(config, dataset, also, machine.platform, stored or {}))
+
+
+def open_sets(config: ConfigDict, data_root: epath.Path) -> list[Dataset]:
+    """Opens the main data set and those in `also`, on all hosts."""
+    names = [config.dataset, *(name.strip() for name in config.also.split("+") if config.also)]
+    if len(set(names)) < len(names):
+        raise UserError(f"also is {config.also!r}. Name each set once, and leave out {config.dataset}, the main one.")
+    for name in names:
+        hosts.on_lead(functools.partial(demo.draw_if_needed, name, data_root))  # A bucket has no locks.
+    return hosts.together(lambda: [open_dataset(name, data_root) for name in names])
+
+
+def _with_data(
+    config: ConfigDict, dataset: Dataset, also: list[Dataset], platform: str, stored: dict[str, Any]
+) -> Plan:
+    protocol = _protocol(config, dataset, stored)
+    protocol.check_fold(config.fold)
+    steps = steps_of(config, scale := _scale(config, dataset), platform)
+    frozen_names(steps.architecture)  # This checks the resolution and train_blocks, before any download.
+    sets = TrainingSets(dataset, protocol.graph, also, scale, bool(config.teacher), config.unrelated_ids)
+    alignment, runtime = dataset.description.alignment.zoomed(config.face_zoom), config.runtime
+    pipeline = host_pipeline(dataset, alignment, config.res, config.batch, runtime.workers)
+    pipeline = dataclasses.replace(
+        pipeline, augment=Augmentation(**config.augment), views=max(1, config.views), also=also
+    )
+    start = StartingPoint(config.init, steps.architecture, config.seed)
+    teacher = Teacher(config.teacher, scale, config.teacher_weight, runtime.feature_cache) if config.teacher else None
+    known = sets.known_to(seen := start.seen | teacher.seen if teacher else start.seen)
+    if known.seen.all() and protocol.name != "all":
+        raise UserError(
+            f"The model in init{' or teacher' * bool(teacher)} has seen everyone in {dataset.name}, so nothing could "
+            "be scored. If equal subject ids stand for other people, add --config.unrelated_ids=true. To train "
+            "without a score, use protocol=all."
+        )
+    frozen = None
+    if steps.architecture.train_blocks is not None:
+        frozen = FrozenFeatures(steps.architecture, start.arrays, precision.served(), pipeline, runtime.feature_cache)
+        pipeline = frozen.pipeline
+    return Plan(config, sets, protocol, start, steps, pipeline, frozen, teacher, seen, known)
+
+
+def _protocol(config: ConfigDict, dataset: Dataset, stored: dict[str, Any]) -> Protocol:
+    description = dataset.description
+    if config.teacher and not dataset.is_labelled and config.protocol in ("", "all"):
+        return Protocol("all", dataset.rows, PhotoGraph.of_dataset(dataset), description.public, 0, distilled=True)
+    name = config.protocol or description.protocol
+    return run_migrations.protocol_of(stored, name, dataset) or Protocol(
+        name, dataset.rows, PhotoGraph.of_dataset(dataset), description.public, config.validation_share
+    )
+
+
+def steps_of(config: ConfigDict, scale: AgeScale, platform: str = "cpu") -> Steps:
+    """Builds the model's architecture and the training step from a config."""
+    backbone, head = _part(config, "backbone"), _part(config, "head")
+    blocks = None if config.train_blocks == "all" else int(config.train_blocks)
+    return Steps(
+        Architecture(backbone, head, config.res, scale, config.model.flip_average, config.model.median, blocks),
+        precision.compute_named(config.runtime.dtype, platform, config.runtime.remat),
+        OptimizerSpec(**config.optimizer),
+        config.runtime.accumulate,
+        config.refit_from_steps,
+    )
+
+
+def _part(config: ConfigDict, part: str) -> Any:
+    name, specs = config.model[part], registry.specs(part)
+    if name not in specs:
+        raise UserError(f"model.{part} is {name!r}. Choose from {', '.join(specs)}.")
+    sized = any(field.name == "size" for field in dataclasses.fields(specs[name]))
+    return specs[name](**config.model[name], **{"size": config.size} if sized else {})
+
+
+def _scale(config: ConfigDict, dataset: Dataset) -> AgeScale:
+    own, first, last = dataset.description.scale, config.model.min_age, config.model.max_age
+    if config.model.classes and dataset.description.groups:
+        if first is not None or last is not None:
+            raise UserError(f"{dataset.name} is trained as age groups. Leave model.min_age and max_age unset.")
+        return AgeScale.of_groups(dataset.description.groups)
+    scale = AgeScale(own.first if first is None else first, own.last if last is None else last)
+    if not 0 <= scale.first < scale.last <= OLDEST:
+        raise UserError(f"model.min_age and max_age give {scale}. Set them in order, within 0-{OLDEST}.")
+    if outside := np.flatnonzero(scale.excludes(dataset.labels)).tolist():
+        low, high = dataset.labels.T
+        examples = [f"{dataset.rows[index].path} ({range_name(low[index], high[index])})" for index in outside]
+        raise UserError(
+            f"{dataset.name} has {wording.count_of(len(outside), 'label')} outside the model's {scale}: "
+            f"{wording.some_of(examples, 3)}. Widen the range with --config.model.min_age="
+            f"{math.floor(np.nanmin(high))} --config.model.max_age={math.ceil(np.nanmax(low))}."
+        )
+    return scale

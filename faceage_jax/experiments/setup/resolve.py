@@ -10,15 +10,18 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from faceage_jax.ages import AgeScale
+from faceage_jax.data.augment import Augmentation
+from faceage_jax.data.dataset import Dataset
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.setup import seeds, step_cost
+from faceage_jax.experiments.setup import dry_run
 from faceage_jax.experiments.setup import workdir as workdirs
-from faceage_jax.experiments.setup.build_plan import check_config, make_plan, open_sets
 from faceage_jax.experiments.setup.identity import differences, settings_of
 from faceage_jax.experiments.setup.load_config import load_config, refuse_ignored_fields, resumed_config, settings_in
 from faceage_jax.experiments.setup.machine import Machine
-from faceage_jax.experiments.setup.plan import Plan
+from faceage_jax.experiments.setup.plan import Plan, make_plan, open_sets, steps_of
+from faceage_jax.io.buckets import PathLike
 from faceage_jax.models.heads.prior import check_captions
 from faceage_jax.runtime import xla
 
@@ -26,27 +29,33 @@ log = logging.getLogger(__name__)
 
 
 class Request:
-    """What a command asks for. Every host must call its methods in the same order."""
+    """The config that a command asks for. Every host must call its methods in the same order."""
 
-    def __init__(self, named: str | os.PathLike[str], overrides: Mapping[str, Any] | None, data: epath.Path) -> None:
+    def __init__(self, named: PathLike, overrides: Mapping[str, Any] | None, data: epath.Path) -> None:
         self._load, self._data = functools.partial(load_config, os.fspath(named), overrides), data
         self._given = settings_in(os.fspath(named), overrides)
         self.config = hosts.together(self._load)
-        check_config(self.config)
+        Augmentation(**self.config.augment)  # These two check their fields, before any data is read.
+        steps_of(self.config, AgeScale())
 
     def new_run(self, machine: Machine) -> Plan:
-        """Unless the user sets the batch, this takes the largest of the machine's batches that fits in memory."""
+        """Plans a new run. Unless the user sets the batch, it takes the largest one that fits in memory."""
         refuse_ignored_fields(self.config, self._given)
         sizes = machine.batch_sizes(self.config, lambda: sum(len(one.rows) for one in self._sets))
         for batch in sizes:
             plan = make_plan(self._load(batch), self._data, machine=machine)
             check_captions(plan.architecture.head, plan.start.trained.arrays if plan.start.trained else {})
-            if batch == sizes[-1] or step_cost.compile_step(plan, machine).fits:
+            if batch == sizes[-1] or dry_run.compile_step(plan, machine).fits:
                 break
         return plan
 
-    def stored_run(self, record: dict[str, Any]) -> Plan:
-        return make_plan(self._resumed(record), self._data, record)
+    def in_workdir(self, named: PathLike) -> tuple[Plan, epath.Path] | None:
+        """Loads the run that is stored in a workdir, if there is one."""
+        if not (record := hosts.on_lead(lambda: workdirs.stored_record(named))):
+            return None
+        if "scored_model" in record["identity"]:
+            raise UserError(f"{named} holds another run: the score of a trained model. Choose another --workdir.")
+        return make_plan(self._resumed(record), self._data, record), workdirs.resolved(named)
 
     def in_default_workdir(self, fold: int | str) -> tuple[Plan, epath.Path] | None:
         """Finds the run that the same command began, maybe on another machine or under an earlier release."""
@@ -55,7 +64,7 @@ class Request:
             stored, config = record["identity"], self._resumed(record)
             wanted = settings_of(config.to_dict()) | {"data": dataset.fingerprint, "fold": fold}
             if not differences({key: stored.get(key) for key in wanted}, wanted):
-                plan = self.stored_run(record)
+                plan = make_plan(config, self._data, record)
                 if not differences(stored, plan.identity(fold)):
                     return plan, workdirs.resolved(folder)
         return None
@@ -65,30 +74,26 @@ class Request:
         return resumed_config(stored, self.config if "batch" in stored["set_by_user"] else self._load(stored["batch"]))
 
     @functools.cached_property
-    def _sets(self) -> list[Any]:
+    def _sets(self) -> list[Dataset]:
         return open_sets(self.config, self._data)
 
 
 @contextlib.contextmanager
 def planned(
-    named: str | os.PathLike[str],
+    named: PathLike,
     overrides: Mapping[str, Any] | None,
-    workdir: workdirs.Named,
+    workdir: PathLike | None,
     data_root: epath.Path,
     every_fold: bool = False,
 ) -> Iterator[tuple[Plan, epath.Path]]:
-    """Only host 0 looks at the workdir. If each host did, they could see different states and wait for each other."""
+    """Yields the plan of a stored or a new run, and its workdir.
+
+    Only host 0 looks at the workdir. If each host did, they could see different states and wait for each other.
+    """
     request = Request(named, overrides, data_root)
     fold = "every" if every_fold else request.config.fold
-    found: tuple[Plan, epath.Path] | None
     with xla.compilation_cache(request.config.runtime.compilation_cache):
-        if record := hosts.on_lead(lambda: _stored_run(workdir)):
-            if "scored_model" in record["identity"]:
-                raise UserError(f"{workdir} holds another run: the score of a trained model. Choose another --workdir.")
-            found = request.stored_run(record), workdirs.resolved(workdir or "")
-        else:
-            found = None if workdir else request.in_default_workdir(fold)
-        if found:
+        if found := request.in_workdir(workdir) if workdir else request.in_default_workdir(fold):
             plan, folder = found
             if changes := differences(settings_of(request.config.to_dict()), settings_of(plan.config.to_dict())):
                 log.info("This run keeps the settings that it began with (default -> its own): %s.", changes)
@@ -96,13 +101,3 @@ def planned(
             plan = request.new_run(Machine.here())
             folder = workdirs.choose(workdir, plan.config.name, plan.dataset.name, plan.identity(fold))
         yield plan, folder
-
-
-def _stored_run(named: workdirs.Named) -> dict[str, Any] | None:
-    """The record of the run in the workdir. A seed that has not begun takes the record of another seed beside it."""
-    if not named:
-        return None
-    workdir = workdirs.resolved(named)
-    siblings = seeds.folders_in(home) if (home := seeds.home_of(workdir)) != workdir else []
-    folder = next((folder for folder in (workdir, *siblings) if (folder / "config.json").exists()), None)
-    return workdirs.read_record(folder) if folder else None

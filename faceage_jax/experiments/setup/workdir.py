@@ -1,4 +1,7 @@
-"""A workdir belongs to one run, and to one live process at a time."""
+"""Finds, reads and claims workdirs. A workdir belongs to one run, and to one live process at a time.
+
+A command with several seeds gives each of them a workdir of its own, `seed_N`, inside the one that the user names.
+"""
 
 import contextlib
 import importlib.metadata
@@ -10,26 +13,46 @@ from typing import Any
 
 import jax
 from etils import epath
-from flax.traverse_util import unflatten_dict
 
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
-from faceage_jax.experiments.setup.identity import (
-    CONTENTS,
-    differences,
-    fingerprint,
-    flatten,
-    neutral_defaults,
-    settings_of,
-)
+from faceage_jax.experiments.setup.identity import differences, fingerprint, with_new_fields
 from faceage_jax.io import buckets, files
+from faceage_jax.io.buckets import PathLike
 from faceage_jax.stored import run_migrations
 
 FORMAT_VERSION = 5
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 _RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html", "split.csv", "cross_fit")
+_SEED_FOLDER = re.compile("seed_[0-9]+")
 
-Named = str | os.PathLike[str] | None
+
+def resolved(named: PathLike) -> epath.Path:
+    path = buckets.path(named)
+    return path if files.is_bucket(path) else path.resolve()  # Orbax needs an absolute path.
+
+
+def choose(named: PathLike | None, config_name: str, dataset_name: str, identity: dict[str, Any]) -> epath.Path:
+    return resolved(named or f"runs/{config_name}-{dataset_name}-{fingerprint(identity)[:8]}")
+
+
+def of_seed(named: PathLike, seed: int) -> epath.Path:
+    if holds_run(resolved(named)):
+        raise UserError(f"{named} holds a single run. For several seeds, choose another --workdir.")
+    return resolved(named) / f"seed_{seed}"
+
+
+def seeds_in(folder: epath.Path) -> list[epath.Path]:
+    return [path for path in files.children(folder) if _SEED_FOLDER.fullmatch(path.name) and holds_run(path)]
+
+
+def home_of(workdir: epath.Path) -> epath.Path:
+    """Returns the folder that the user named, which for one of several seeds is the parent."""
+    return workdir.parent if _SEED_FOLDER.fullmatch(workdir.name) else workdir
+
+
+def holds_run(workdir: epath.Path) -> bool:
+    return (workdir / "config.json").exists()
 
 
 def read_record(workdir: epath.Path) -> dict[str, Any]:
@@ -39,20 +62,18 @@ def read_record(workdir: epath.Path) -> dict[str, Any]:
     files.check_format(stored, FORMAT_VERSION, path)
     with files.parsing(path):
         record = run_migrations.run_record(stored)
-        if "scored_model" in record["identity"]:
-            return record
-        # The settings come from the config, so that fields which were added since compare as their defaults.
-        config = unflatten_dict(neutral_defaults() | flatten(record["config"]), ".")
-        contents = {key: record["identity"].get(key) for key in CONTENTS}
-        return record | {"config": config, "identity": settings_of(config) | contents}
+        return record if "scored_model" in record["identity"] else with_new_fields(record)
 
 
-def choose(named: Named, config_name: str, dataset_name: str, identity: dict[str, Any]) -> epath.Path:
-    return resolved(named or f"runs/{config_name}-{dataset_name}-{fingerprint(identity)[:8]}")
+def stored_record(named: PathLike) -> dict[str, Any] | None:
+    """Reads the record of the run in a workdir. A seed that has not begun takes the record of another seed."""
+    workdir = resolved(named)
+    siblings = seeds_in(home) if (home := home_of(workdir)) != workdir else []
+    return next(map(read_record, filter(holds_run, (workdir, *siblings))), None)
 
 
 def default_runs(config_name: str, dataset_name: str) -> list[tuple[str, dict[str, Any]]]:
-    """The default workdirs of a config and a data set, each with its record."""
+    """Lists the default workdirs of a config and a data set, each with its record."""
     runs = []
     for folder in files.children(resolved("runs")):
         if re.fullmatch(re.escape(f"{config_name}-{dataset_name}-") + "[0-9a-f]{8}", folder.name):
@@ -66,8 +87,9 @@ def claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], di
     first, *others = hosts.gather(identity)
     for host, other in enumerate(others, start=1):
         if changes := differences(first, other):
-            raise UserError(f"Hosts 0 and {host} differ in their data or config: {changes}. Give all the same.")
-    hosts.on_lead(lambda: _claim(workdir, identity, record))
+            raise UserError(f"Hosts 0 and {host} differ in their data or config: {changes}. Give all hosts the same.")
+    hosts.on_lead(lambda: holds_run(workdir) or _write_record(workdir, identity, record()))
+    hosts.on_lead(lambda: check_same_run(workdir, identity))
     if jax.process_count() > 1:
         _check_shared(workdir)
 
@@ -89,36 +111,24 @@ def exclusive(workdir: epath.Path) -> Iterator[bool]:
 
 def check_same_run(workdir: epath.Path, identity: dict[str, Any]) -> None:
     if changes := differences(read_record(workdir)["identity"], identity):
+        remedy = "Repeat that run's config and data, or choose another --workdir."
         # A cross-fitted run leaves nobody to validate on, and is quick to repeat.
-        longer = changes.startswith("epochs:") and (workdir / "model").exists() and not identity.get("cross_fit")
-        raise UserError(
-            f"{workdir} holds another run (there -> here): {changes}. Nothing was changed. "
-            "Repeat that run's config and data, or choose another --workdir."
-            + f" There, init={workdir} goes on from this finished run for more epochs."
-            * longer
-        )
+        if changes.startswith("epochs:") and (workdir / "model").exists() and not identity.get("cross_fit"):
+            remedy += f" In a new workdir, init={workdir} continues this finished run for more epochs."
+        raise UserError(f"{workdir} holds another run (stored -> requested): {changes}. Nothing was changed. {remedy}")
 
 
-def _claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], dict[str, Any]]) -> None:
-    path = workdir / "config.json"
-    if not path.exists():
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-        own = record() | {"dataset_fingerprint": identity["data"], "versions": versions}
-        with files.locked(workdir / ".claim.lock"):
-            if not path.exists():
-                if found := [name for name in _RESULTS if (workdir / name).exists()]:
-                    raise UserError(f"{workdir} holds {found[0]} but no config.json. Choose another --workdir.")
-                if any((seed / "config.json").exists() for seed in files.children(workdir, "seed_*")):
-                    raise UserError(
-                        f"{workdir} holds several seeds. Give a range, as in seed=0-2, or another --workdir."
-                    )
-                files.write_json(path, {"format_version": FORMAT_VERSION, **own, "identity": identity})
-    check_same_run(workdir, identity)
-
-
-def resolved(named: str | os.PathLike[str]) -> epath.Path:
-    path = buckets.path(named)
-    return path if files.is_bucket(path) else path.resolve()  # Orbax wants it absolute.
+def _write_record(workdir: epath.Path, identity: dict[str, Any], record: dict[str, Any]) -> None:
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    own = record | {"dataset_fingerprint": identity["data"], "versions": versions, "identity": identity}
+    with files.locked(workdir / ".claim.lock"):
+        if holds_run(workdir):  # Another job was faster.
+            return
+        if found := [name for name in _RESULTS if (workdir / name).exists()]:
+            raise UserError(f"{workdir} holds {found[0]} but no config.json. Choose another --workdir.")
+        if seeds_in(workdir):
+            raise UserError(f"{workdir} holds several seeds. Give a range, as in seed=0-2, or another --workdir.")
+        files.write_json(workdir / "config.json", {"format_version": FORMAT_VERSION, **own})
 
 
 def _check_shared(workdir: epath.Path) -> None:
