@@ -105,7 +105,7 @@ def test_editing_a_config_file_makes_another_run(tmp_path, monkeypatch):
 def test_only_host_0_looks_at_the_workdir(half_done, monkeypatch):
     """This process plays host 1, whose own view of the workdir may be out of date."""
     later_release(monkeypatch)
-    answers = iter([workdirs.read_record(workdirs.resolved(half_done)), {}, workdirs.default_runs("siglip", "demo")])
+    answers = iter([workdirs.read_record(workdirs.resolved(half_done)), workdirs.default_runs("siglip", "demo")])
     monkeypatch.setattr(
         resolve, "hosts", type("Hosts", (), {"together": hosts.together, "on_lead": lambda _: next(answers)})
     )
