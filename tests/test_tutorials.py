@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import metrics_of, save_face
 
+from faceage_jax.commands import flags
+
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 TINY = ",size=nano,res=32,epochs=2,batch=16,init=random,train_blocks=0"
@@ -104,6 +106,14 @@ def test_a_papers_experiment_on_slurm(follow):
         assert f"{pooled['mae']:.2f}" in table
         assert f"{pooled['mae']:.2f}" in latex
     assert "model.abc_swin.branch" in table
+
+
+def test_every_command_in_the_manual_and_the_help_parses():
+    scripts = [script for page in PAGES for script in re.findall("```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    lines = "".join(scripts).replace("\\\n", "").replace("=N ", "=2 ").replace("=I\n", "=0\n").splitlines()
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("faceage ")]
+    commands += [[name, *example.split()] for name, example in flags.EXAMPLES.items()]
+    assert {flags.parse(command).command for command in commands} == flags.EXAMPLES.keys()
 
 
 def _prose(page):

@@ -6,100 +6,128 @@ from collections.abc import Sequence
 from faceage_jax import __version__
 
 KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fairface", "agedb")
-_MODEL = "builtin (the default), zero-shot, a workdir, the model folder in it, or a Hugging Face repo id"
+_MODEL = "The model: builtin (the default), zero-shot, a workdir, a model folder, or a Hugging Face repo id."
+_FORMAT = "The output format. The default is table."
+_UNRELATED = "Treat equal subject ids in this data set and in the model's training data as different people."
 _CONFIG = (
-    "abc_swin, ca_xtree, siglip or a config file, then choices after a colon: abc_swin:dataset=fgnet,size=tiny. "
-    "The choices are dataset, also, size, res, head, train_blocks, recipe, epochs, protocol, fold, batch, seed (or a "
-    "range, 0-2), init and teacher. --config.a.b=value sets any field."
+    "The config and its choices, as in abc_swin:dataset=fgnet,size=tiny. The config is abc_swin, ca_xtree, siglip or "
+    "a Python file. The choices are dataset, also, size, res, head, train_blocks, recipe, epochs, protocol, fold, "
+    "batch, seed (one, or a range such as 0-2), init and teacher. Set any other field with --config.a.b=value."
 )
+EXAMPLES = {
+    "prepare": "csv photos.csv",
+    "plan": "--config=abc_swin:dataset=photos --device=h100 --devices=8",
+    "train": "--config=siglip:dataset=photos,init=builtin --workdir=runs/mine",
+    "evaluate": "--config=abc_swin:dataset=fgnet --folds=0-9",
+    "calibrate": "--model=builtin --dataset=photos --out=models/mine",
+    "compare": "runs/baseline runs/new",
+    "predict": "photo.jpg --at_least=18",
+    "export": "--model=runs/mine --format=onnx --out=age.onnx",
+    "cache": "--clear",
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("faceage", description="Age estimation from face photos.", allow_abbrev=False)
+    about = "Estimate ages from face photos. Run `faceage COMMAND --help` for a command's flags."
+    parser = argparse.ArgumentParser("faceage", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"faceage-jax {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        description = f"{summary}\n\nExample:\n  faceage {name} {EXAMPLES[name]}"
+        layout = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=summary, description=description, formatter_class=layout, allow_abbrev=False
+        )
 
-    prepare = command("prepare", "Align a data set's faces and store them as shards.")
-    prepare.add_argument("kind", choices=KINDS)
-    prepare.add_argument("source", help="a table (.csv, .xlsx), a folder of age folders, or a public set's folder")
-    prepare.add_argument("--name", help="default: the name of your table or folder, or a public set's kind")
+    prepare = command("prepare", "Find and align the faces in your photos, and store them as a data set.")
+    prepare.add_argument("kind", choices=KINDS, help="Use csv for a table, and folders for a folder for each age.")
+    prepare.add_argument("source", help="The table (.csv or .xlsx), or the folder with the photos.")
+    prepare.add_argument("--name", help="The data set's name. The default is your source's name, or the public set's.")
     prepare.add_argument(
         "--columns",
         metavar="ROLE=NAME,...",
         action="append",
-        help="which column has which role: path, age, born, taken, subject, split, fold, x1, y1, x2, y2, width, "
-        "height. `subject=` says that none is the subject.",
+        help="The role of each column, as in path=file,subject=who. The roles are path, age, born, taken, subject, "
+        "split, fold, x1, y1, x2, y2, width and height. `subject=` says that no column identifies people.",
     )
-    prepare.add_argument("--unlabelled", action="store_true", help="the photos have no ages")
-    prepare.add_argument("--align", choices=("auto", "none"), default="auto", help="none takes photos as they are")
-    prepare.add_argument("--max_bad_percent", type=float, default=5, help="unusable rows to put up with (5)")
+    prepare.add_argument("--unlabelled", action="store_true", help="Store the photos without ages.")
+    prepare.add_argument(
+        "--align", choices=("auto", "none"), default="auto", help="With none, use each photo's central square as it is."
+    )
+    prepare.add_argument(
+        "--max_bad_percent", type=float, default=5, help="Fail if more rows than this are unusable. The default is 5."
+    )
 
-    plan = command("plan", "Check a config, and say how much memory and time a run needs. Nothing is trained.")
+    plan = command("plan", "Estimate the memory and time that a run needs, without training.")
     plan.add_argument("--config", required=True, help=_CONFIG)
-    plan.add_argument("--device", metavar="h100|a100|l4", help="plan for this GPU, which need not be present")
-    plan.add_argument("--devices", type=int, metavar="N", help="with --device: the number of GPUs (default: 1)")
-    plan.add_argument("--format", choices=("table", "json"), default="table")
+    plan.add_argument("--device", metavar="h100|a100|l4", help="Plan for this GPU. You do not need to have one.")
+    plan.add_argument("--devices", type=int, metavar="N", help="With --device: the number of GPUs. The default is 1.")
+    plan.add_argument("--format", choices=("table", "json"), default="table", help=_FORMAT)
 
-    train = command("train", "Train one model, and score it.")
+    train = command("train", "Train one model and score it. Repeat the command to resume it.")
     train.add_argument("--config", required=True, help=_CONFIG)
 
-    evaluate = command("evaluate", "Train and score every fold, or score a trained model.")
+    evaluate = command("evaluate", "Cross-validate a config, or score a trained model on a data set.")
     subject = evaluate.add_mutually_exclusive_group()
     subject.add_argument("--config", help=_CONFIG)
     subject.add_argument("--model", help=_MODEL)
-    evaluate.add_argument("--folds", help="with --config: the folds this job takes, such as 0,3 or 10-19")
-    evaluate.add_argument("--dataset", help="without --config: the prepared data set to score on")
-    evaluate.add_argument(
-        "--unrelated_ids", action="store_true", help="with --model: equal subject ids are not the people it trained on"
-    )
+    evaluate.add_argument("--folds", help="With --config: run only these folds, as in 0,3 or 10-19.")
+    evaluate.add_argument("--dataset", help="Without --config: the prepared data set on which to score the model.")
+    evaluate.add_argument("--unrelated_ids", action="store_true", help=_UNRELATED)
 
     for trainer in (train, evaluate):
-        trainer.add_argument("--workdir", help="default: runs/<config>-<dataset>-<hash>")
-        cluster = trainer.add_argument_group("several hosts")
-        cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-        cluster.add_argument("--num_processes", type=int)
-        cluster.add_argument("--process_id", type=int)
-        cluster.add_argument("--cluster", choices=("tpu",), help="ask the TPU VM's metadata server for those three")
+        trainer.add_argument("--workdir", help="The folder for all results. The default is runs/CONFIG-DATASET-HASH.")
+        cluster = trainer.add_argument_group("running on several hosts")
+        cluster.add_argument("--coordinator", metavar="HOST:PORT", help="The address on which process 0 listens.")
+        cluster.add_argument("--num_processes", type=int, metavar="N", help="The number of processes on all hosts.")
+        cluster.add_argument("--process_id", type=int, metavar="I", help="The number of this process, from 0.")
+        cluster.add_argument("--cluster", choices=("tpu",), help="Read these three values from the TPU VM's metadata.")
 
-    calibrate = command("calibrate", "Fit a model's bias and intervals to your photos, into a new folder.")
-    calibrate.add_argument("--dataset", required=True, help="a prepared data set; a test part is left alone")
-    calibrate.add_argument("--out", required=True, metavar="DIR")
-    calibrate.add_argument("--unrelated_ids", action="store_true", help="equal subject ids are other people")
+    calibrate = command("calibrate", "Correct a model's bias and intervals on your own labelled photos.")
+    calibrate.add_argument("--dataset", required=True, help="A prepared data set. Its test part is not used.")
+    calibrate.add_argument("--out", required=True, metavar="DIR", help="A new folder for the calibrated model.")
+    calibrate.add_argument("--unrelated_ids", action="store_true", help=_UNRELATED)
 
-    compare = command("compare", "Set finished runs side by side, with seeds grouped and differences paired.")
-    compare.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="the first is the baseline")
-    compare.add_argument("--format", choices=("table", "markdown", "latex", "json"), default="table")
+    compare = command("compare", "Compare the test scores of finished runs, with confidence intervals.")
+    compare.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="The runs. The first is the baseline.")
+    compare.add_argument("--format", choices=("table", "markdown", "latex", "json"), default="table", help=_FORMAT)
 
     predict = command("predict", "Estimate the age of every face in photos and videos.")
-    predict.add_argument("paths", nargs="+", metavar="PATH", help="photos, folders of them, or videos")
-    predict.add_argument("--format", choices=("table", "jsonl", "csv"), default="table")
+    predict.add_argument("paths", nargs="+", metavar="PATH", help="Photos, folders of photos, or videos.")
+    predict.add_argument("--format", choices=("table", "jsonl", "csv"), default="table", help=_FORMAT)
     predict.add_argument(
-        "--at_least", type=int, action="append", metavar="AGE", help="add the probability of being that old; may repeat"
+        "--at_least",
+        type=int,
+        action="append",
+        metavar="AGE",
+        help="Add the probability that the person is at least this old. You can repeat the flag.",
     )
-    predict.add_argument("--embedding", action="store_true", help="with jsonl: add each face's features")
-    predict.add_argument("--cropped", action="store_true", help="each photo is one face, even if none is detected")
-    predict.add_argument("--draw", metavar="DIR", help="write annotated copies here")
-    predict.add_argument("--explain", metavar="DIR", help="write a picture of the model's reasons for each face here")
+    predict.add_argument("--embedding", action="store_true", help="With --format=jsonl: add each face's features.")
+    predict.add_argument("--cropped", action="store_true", help="Treat each photo as one face, and never skip it.")
+    predict.add_argument("--draw", metavar="DIR", help="Write a copy of each file with the boxes and ages drawn on it.")
+    predict.add_argument("--explain", metavar="DIR", help="Write a picture that explains each face's estimate.")
 
-    export = command("export", "Write a model for another runtime.")
-    export.add_argument("--format", choices=("onnx", "stablehlo"), required=True)
-    export.add_argument("--out", required=True, metavar="PATH")
+    export = command("export", "Write a model as one ONNX or StableHLO file.")
+    export.add_argument("--format", choices=("onnx", "stablehlo"), required=True, help="ONNX needs the extra `onnx`.")
+    export.add_argument("--out", required=True, metavar="PATH", help="The file. Only an earlier export is replaced.")
 
-    cache = command("cache", "List the cached features of frozen backbones, and teachers' answers.")
-    cache.add_argument("--clear", action="store_true", help="remove them")
-    cache.add_argument("--folder", help="default: FACEAGE_FEATURE_CACHE, or ~/.cache/faceage/features")
+    cache = command("cache", "List or remove the cached outputs of frozen backbones and teachers.")
+    cache.add_argument("--clear", action="store_true", help="Remove them.")
+    cache.add_argument("--folder", help="The cache. The default is FACEAGE_FEATURE_CACHE or ~/.cache/faceage/features.")
 
     for user in (calibrate, predict, export):
         user.add_argument("--model", default="builtin", help=_MODEL)
     for user in (plan, train, evaluate, calibrate, predict, export):
-        user.add_argument("--parts", metavar="FILE.py", help="run this first, to register a model's backbone or head")
+        user.add_argument("--parts", metavar="FILE.py", help="The Python file that defines your own backbone or head.")
     for reader in (prepare, plan, train, evaluate, calibrate):
-        reader.add_argument("--data_dir", help="where prepared data sets live (FACEAGE_DATA_DIR, or ~/faceage_data)")
+        reader.add_argument(
+            "--data_dir", help="The folder of prepared data sets. The default is FACEAGE_DATA_DIR or ~/faceage_data."
+        )
     for detecting in (prepare, predict):
-        detecting.add_argument("--detector", help="a YuNet file (FACEAGE_DETECTOR, or downloaded from the Hub)")
+        detecting.add_argument(
+            "--detector", help="A local file of the YuNet face detector. The default is FACEAGE_DETECTOR or a download."
+        )
     return parser
 
 
