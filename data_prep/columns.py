@@ -131,7 +131,7 @@ def _whole_box(source: object, box: Roles, names: list[str], given: Roles) -> Ro
 
 
 def _suits(role: str, name: str, cells: Sequence[str]) -> bool:
-    """Whether a column's cells fit the role that its name suggests."""
+    """Tells whether a column's cells fit the role that its name suggests."""
     if role in ("split", "fold") and name != "split":
         has_parts = any(cell.casefold() in PARTS for cell in cells)
         if role == "fold":

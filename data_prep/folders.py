@@ -1,4 +1,4 @@
-"""A user's own photos, in a folder for each age or range. Each level of folders is read as a column."""
+"""Reads a user's own photos from a folder for each age or range. Each level of folders is a column."""
 
 import itertools
 import re
@@ -25,7 +25,7 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
     given = {"path": "path", **(given or {})}
 
     def levels_of(holds: Callable[[str], bool]) -> list[str]:
-        """The levels that have no role yet, and in which `holds` is true of most folder names."""
+        """Returns the levels that have no role yet, and in which `holds` is true of most folder names."""
         free = {level: set(names) - {""} for level, names in levels.items() if level not in given.values()}
         return [level for level, names in free.items() if 2 * sum(map(holds, names)) >= len(names)]
 
@@ -57,7 +57,7 @@ def read(folder: Path, given: columns.Roles | None = None, unlabelled: bool = Fa
 
 
 def _may_be_numbering(names: list[str]) -> bool:
-    """Whether the names look like serial numbers: all below 10, padded as in `001`, or counting up from 0 or 100."""
+    """Tells whether names look like serial numbers: all below 10, padded as in `001`, or counting from 0 or 100."""
     if not all(name.isdecimal() for name in names):
         return False
     numbers = sorted(map(int, names))

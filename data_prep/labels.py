@@ -65,7 +65,7 @@ def parse_label(text: str, others: Collection[Label] = ()) -> Label:
 
 
 def readable(texts: Iterable[str]) -> set[Label]:
-    """The distinct labels among `texts`. Whatever is no label is ignored."""
+    """Returns the distinct labels among `texts`. Any other text is ignored."""
     found = set()
     for text in set(texts):
         with contextlib.suppress(BadLabel):
@@ -74,7 +74,7 @@ def readable(texts: Iterable[str]) -> set[Label]:
 
 
 def age_groups(labels: Iterable[tuple[float | None, float | None]]) -> tuple[str, ...]:
-    """The names of the labels if they are a few ranges that do not overlap, and otherwise none."""
+    """Returns the names of the labels if they are a few ranges that do not overlap, and otherwise none."""
     distinct = set(labels)
     ranges = sorted((low, high) for low, high in distinct if low is not None and high is not None)
     apart = all(younger[1] < older[0] for younger, older in itertools.pairwise(ranges))
@@ -95,7 +95,7 @@ class Calendar:
         self._orders = tuple(proven) if len(proven) == 1 else _ORDERS
 
     def age(self, born: str, taken: str, where: str = "the table") -> float:
-        """The completed years between two dates."""
+        """Returns the completed years between two dates."""
         births, captures = self._readings(born), self._readings(taken)
         if not births or not captures:
             raise BadLabel(f"not a whole date ({taken if births else born!r}; write it as 2024-03-25)")
@@ -119,7 +119,7 @@ class Calendar:
 
 
 def _readings(cell: str) -> dict[str, datetime.date]:
-    """The date that `cell` means in each order of day and month. An order that gives no date is missing."""
+    """Returns the date that `cell` means in each order of day and month. An order that gives no date is missing."""
     day = re.sub(r"^([0-9]{4})([0-9]{2})([0-9]{2})$", r"\1 \2 \3", _TIME.sub("", cell))
     day = re.sub(r"(?<=[0-9])(st|nd|rd|th)\b|[-/.:,]", " ", day).strip()
     readings = {}

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import scipy.io
-from scipy.io.matlab import MatReadError
 
 from faceage_jax import wording
 from faceage_jax.ages import OLDEST, AgeScale, range_name
@@ -155,17 +154,10 @@ def _cacd(folder: Path, files: list[Path]) -> Source | None:
     if not (metadata := by_name.get("celebrity2000_meta.mat")) or not any(map(is_photo, files)):
         return None
     try:
-        table = scipy.io.loadmat(metadata, simplify_cells=True)["celebrityImageData"]
-        fields = [table[field].tolist() for field in ("name", "age", "identity", "rank")]
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        NotImplementedError,
-        zlib.error,
-        MatReadError,
-    ) as error:
+        has_header = metadata.stat().st_size >= 128  # Without one, SciPy raises TypeError.
+        table = scipy.io.loadmat(metadata, simplify_cells=True) if has_header else {}
+        fields = [table["celebrityImageData"][field].tolist() for field in ("name", "age", "identity", "rank")]
+    except (OSError, ValueError, KeyError, NotImplementedError, zlib.error, scipy.io.matlab.MatReadError) as error:
         raise UserError(f"{metadata} is damaged, or is not CACD's metadata ({error}). Download it again.") from error
     source = Source(Description("cacd", "official"))
     for name, age, identity, rank in zip(*fields, strict=True):

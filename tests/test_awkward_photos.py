@@ -84,7 +84,8 @@ def test_animals_get_no_age(estimator, real_data):
 def test_a_face_that_cannot_be_judged_is_skipped_with_its_reason(estimator, portraits, reason, change):
     for portrait in portraits:
         faces = estimator.predict(change(*portrait))
-        assert (faces, [skipped.reason for skipped in faces.skipped]) == ([], [reason])
+        assert faces == []
+        assert [skipped.reason for skipped in faces.skipped] == [reason]
     (forced,) = estimator.predict(change(*portraits[0]), cropped=True)
     assert not forced.calibrated
 
@@ -99,7 +100,8 @@ def test_a_face_without_its_eyes_gets_no_age(estimator, portraits):
             reasons |= {skipped.reason for skipped in faces.skipped}
     assert reasons == {"eyes outside the frame"}
     (forced,) = estimator.predict(photo[:, left:], cropped=True)
-    assert (forced.calibrated, forced.doubt) == (False, "eyes outside the frame")
+    assert forced.calibrated is False
+    assert forced.doubt == "eyes outside the frame"
 
 
 def test_a_small_face_is_answered_with_a_wider_interval(estimator, portraits):
@@ -107,7 +109,8 @@ def test_a_small_face_is_answered_with_a_wider_interval(estimator, portraits):
         (face,) = estimator.predict(shrunk(*portrait, 40))
         estimate = faceage_jax.Estimate(np.array([face.age]), face.probabilities[None])
         low, high = estimator.model.calibration.interval(estimate, estimator.model.scale)
-        assert (face.calibrated, face.doubt) == (False, "little detail or light")
+        assert face.calibrated is False
+        assert face.doubt == "little detail or light"
         assert face.high - face.low > 1.2 * (high - low)
 
 
@@ -121,7 +124,7 @@ def test_grey_compressed_and_masked_faces_are_answered(estimator, portraits):
     assert np.mean([len(faces) == 1 for _, faces, _ in estimator.predict_many(changed)]) >= 0.9
 
 
-def test_real_faces_are_unlike_the_drawn_ones_that_calibrated_the_model(estimator, portraits):
+def test_real_faces_are_out_of_distribution_for_a_model_calibrated_on_drawings(estimator, portraits):
     assert estimator.model.calibration.calibrated
     assert not any(face.calibrated for _, face in portraits)
 
@@ -130,7 +133,10 @@ def test_a_cropped_wall_shows_that_no_face_was_found(estimator, portraits):
     rows, columns = np.indices((200, 200))
     mortar = (rows % 30 < 4) | ((columns + rows // 30 * 35) % 70 < 4)
     (wall,) = estimator.predict(np.where(mortar[..., None], 200, (150, 70, 50)).astype(np.uint8), cropped=True)
-    assert (wall.face_found, wall.calibrated, wall.score, wall.landmarks) == (False, False, None, None)
+    assert wall.face_found is False
+    assert wall.calibrated is False
+    assert wall.score is None
+    assert wall.landmarks is None
     assert estimator.predict(portraits[0][0], cropped=True)[0].face_found
 
 
@@ -139,7 +145,9 @@ def test_the_callers_boxes_are_answered_in_their_order(estimator, portraits):
     canvas[100 : 100 + len(photo), 600 : 600 + photo.shape[1]] = photo
     box = (face.box[0] + 610, face.box[1] + 95, *face.box[2:])
     empty, found = estimator.predict(canvas, boxes=np.array([(20, 20, 100, 120), box]))
-    assert (empty.face_found, found.face_found, found.box) == (False, True, box)
+    assert empty.face_found is False
+    assert found.face_found is True
+    assert found.box == box
     assert np.abs(found.landmarks - face.landmarks - (600, 100)).max() < 0.1 * face.box[2]
     for boxes, message in (([(2000, 0, 50, 50)], "does not fit"), (box, "list of"), ([(0, 0, 0, 5)], "list of")):
         with pytest.raises(UserError, match=message):
@@ -164,7 +172,11 @@ def test_the_command_lists_what_it_skipped(demo_run, portraits, faceage, tmp_pat
     command = "predict", f"--model={demo_run(ABC_SWIN)}", pair
     line = json.loads(faceage(*command, "--format=jsonl", f"--draw={tmp_path}")[1])
     (face,), (skipped,) = line["faces"], line["skipped"]
-    assert face["face_found"] and face["score"] > 0.9 and np.shape(face["landmarks"]) == (5, 2)
-    assert skipped.keys() == {"box", "reason"} and skipped["box"][0] > photo.shape[1]
-    assert "too dark" in faceage(*command)[1] and "too dark" in faceage(*command, "--format=csv")[1]
+    assert face["face_found"]
+    assert face["score"] > 0.9
+    assert np.shape(face["landmarks"]) == (5, 2)
+    assert skipped.keys() == {"box", "reason"}
+    assert skipped["box"][0] > photo.shape[1]
+    assert "too dark" in faceage(*command)[1]
+    assert "too dark" in faceage(*command, "--format=csv")[1]
     assert (tmp_path / "pair.jpg").exists()

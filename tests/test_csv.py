@@ -77,7 +77,8 @@ def test_a_table_as_people_save_it(tmp_path, text):
 def test_a_bad_row_is_listed_with_its_number(tmp_path, row, reason):
     source = read(tmp_path, f"{CLEAN}\n{row}\n")
     (problem,) = source.problems
-    assert (problem.where, len(source.photos)) == ("row 6", 3)
+    assert problem.where == "row 6"
+    assert len(source.photos) == 3
     assert problem.reason.startswith(reason)
 
 
@@ -157,7 +158,9 @@ def test_a_workbook(tmp_path):
     (photo,) = own_photos.from_table(
         write_workbook(path, [["Notes"]], [["Title"], header, [*row, 1234567890123]])
     ).photos
-    assert (photo.where, photo.row.age, photo.row.subject) == ("row 3", 29, "1234567890123")
+    assert photo.where == "row 3"
+    assert photo.row.age == 29
+    assert photo.row.subject == "1234567890123"
     with pytest.raises(UserError, match="rounded"):
         own_photos.from_table(write_workbook(path, [header, [*row, 12345678901234567890]]))
     with pytest.raises(UserError, match="sheets S0, S1"):
@@ -239,7 +242,9 @@ def test_a_roles_own_name_wins_and_a_given_name_wins_over_that(tmp_path):
     text = "path,file,age,real_age,subject,person\na,b,1,2,c,d\n"
     assert [(row.path, row.age, row.subject) for row in rows(tmp_path, text)] == [("a", 1, "c")]
     (row,) = rows(tmp_path, text, path="file", age="real_age", subject="person")
-    assert (row.path, row.age, row.subject) == ("b", 2, "d")
+    assert row.path == "b"
+    assert row.age == 2
+    assert row.subject == "d"
     with pytest.raises(UserError, match="no column 'who'"):
         read(tmp_path, text, subject="who")
 
@@ -353,7 +358,8 @@ def test_one_table_as_people_bring_it(real_data, name):
     source = own_photos.from_table(real_data / "tables" / name)
     found = [photo.row for photo in source.photos]
     assert [row.age for row in found] == [int(photo.file.stem[-2:]) for photo in source.photos]
-    assert (len(found), len({row.person for row in found})) == (18, 6)
+    assert len(found) == 18
+    assert len({row.person for row in found}) == 6
     assert sum(row.part == "test" for row in found) == (3 if name == "set_column.csv" else 0)
     assert {row.fold for row in found} == ({1, 2, 3} if name == "fold_column.csv" else {None})
     assert source.description.protocol == ("official" if "column" in name else "holdout")

@@ -4,6 +4,7 @@ import os
 import struct
 import subprocess
 import sys
+import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -161,19 +162,23 @@ def test_a_broken_exif_block_is_ignored(tmp_path):
 def test_bulky_items_wait_in_small_numbers():
     taken = []
     results = parallel.map_in_threads(str, (taken.append(item) or item for item in range(9)), lambda _: 0.4)
-    assert (next(results), len(taken), len(list(results))) == ("0", 3, 8)
+    assert next(results) == "0"
+    assert len(taken) == 3
+    assert len(list(results)) == 8
 
 
 def test_a_large_jpeg_is_decoded_reduced(tmp_path):
     Image.new("RGB", (16_320, 64)).save(tmp_path / "a.jpg")
     with decode.decoded(tmp_path / "a.jpg") as (pixels, reduction):
-        assert (pixels.shape, reduction) == ((16, 4080, 3), 4)
+        assert pixels.shape == (16, 4080, 3)
+        assert reduction == 4
 
 
-def test_threads_hold_only_so_many_pixels_together(tmp_path, monkeypatch):
-    Image.fromarray(PICTURE).save(tmp_path / "a.png")
-    monkeypatch.setattr(decode, "_PIXELS_IN_FLIGHT", 2 * 64 * 96)
-    monkeypatch.setattr(decode, "_budget", decode._Budget())
+@pytest.mark.parametrize(("limit", "photos"), [(5, 2), (1, 1)])
+def test_threads_hold_only_so_many_pixels_together(tmp_path, monkeypatch, limit, photos):
+    Image.new("L", (2000, 1000)).save(tmp_path / "a.png")
+    monkeypatch.setattr(decode, "_MEGAPIXELS_AT_ONCE", limit)
+    monkeypatch.setattr(decode, "_megapixels", threading.Semaphore(limit))
     held = []
 
     def hold(number):
@@ -185,7 +190,7 @@ def test_threads_hold_only_so_many_pixels_together(tmp_path, monkeypatch):
         return together
 
     with ThreadPoolExecutor(8) as pool:
-        assert max(pool.map(hold, range(8))) <= 2
+        assert max(pool.map(hold, range(8))) <= photos
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "heic"])
@@ -250,7 +255,8 @@ def test_a_damaged_file_is_decoded_or_refused(tmp_path, monkeypatch, suffix):
         content[random.integers(-200, 200) % len(content)] = random.integers(256)
         with contextlib.suppress(decode.UnreadablePhoto):
             pixels = decode.read_photo(content)
-            assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
+            assert pixels.dtype == np.uint8
+            assert pixels.shape[2] == 3
 
 
 @pytest.mark.parametrize("side", [16_000, 60_000])

@@ -48,7 +48,8 @@ def test_ordinary_colours_come_back(curve, primaries):
 @pytest.mark.parametrize(("curve", "white"), [(hdr.PQ, 0.58), (hdr.HLG, 0.75)])  # BT.2408's signals for paper.
 def test_light_above_white_keeps_its_detail(curve, white):
     greys = hdr.tone_mapped(np.arange(256, dtype=np.uint8)[None, :, None].repeat(3, 2), curve, BT_2020)[0, :, 1]
-    assert greys[0] == 0 and (np.diff(greys.astype(int)) >= 0).all()
+    assert greys[0] == 0
+    assert (np.diff(greys.astype(int)) >= 0).all()
     assert 220 < greys[round(255 * white)] < greys[round(255 * white) + 20] - 8 < greys[-1]
 
 

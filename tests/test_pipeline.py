@@ -39,7 +39,8 @@ def test_every_pass_shows_every_image_once_in_a_new_order(pipeline):
     first, second = rows[..., 0].reshape(2, 10).tolist()
     assert sorted(first) == sorted(second) == list(range(10, 20))
     assert first != second
-    assert (images.dtype, images.shape) == (np.uint8, (5, 4, 28, 28, 3))
+    assert images.dtype == np.uint8
+    assert images.shape == (5, 4, 28, 28, 3)
 
 
 def test_a_batch_depends_on_seed_and_step_alone(pipeline):
@@ -86,7 +87,8 @@ def test_processes_need_no_main_guard_outlast_sigterm_and_die_with_the_trainer(t
     (script := tmp_path / "script.py").write_text(UNGUARDED)
     # The output ends only once every process that shares it has.
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, start_new_session=True, timeout=300)
-    assert (done.returncode, done.stdout) == (-signal.SIGKILL, "began\n0 1 2 3 4 5 6 7 8\n"), done.stderr
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert done.stdout == "began\n0 1 2 3 4 5 6 7 8\n", done.stderr
 
 
 def test_batches_are_sent_ahead_in_order():

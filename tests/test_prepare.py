@@ -208,7 +208,9 @@ def test_a_version_1_set_of_age_groups_opens_in_years_and_keeps_its_fingerprint(
     index.write_text(json.dumps(rows))
 
     old = opened(tmp_path, "adience")
-    assert (old.rows, old.description, old.fingerprint) == (new.rows, new.description, "old")
+    assert old.rows == new.rows
+    assert old.description == new.description
+    assert old.fingerprint == "old"
     assert prepared().fingerprint == "old"
     save_face(tmp_path / "aligned/u/landmark_aligned_face.0.a.jpg", number=9)
     assert prepared().fingerprint != "old"
@@ -218,7 +220,8 @@ def test_many_bad_rows_of_one_kind_take_a_few_lines(prepare, tmp_path):
     table = write_photo_table(tmp_path, people=1)
     append(table, *(f"gone{number}.jpg,3,x" for number in range(500)), "img/0.jpg,old,x")
     _, _, err = prepare(table)
-    assert "missing file: 500" in err and "row 505" in err
+    assert "missing file: 500" in err
+    assert "row 505" in err
     assert len(err.splitlines()) == 8
 
 
@@ -244,7 +247,8 @@ def test_columns_on_the_command_line(prepare, tmp_path):
     table = write_photo_table(tmp_path, people=2)
     table.write_text(table.read_text().replace("path,age,subject", 'Bild,"Alter, Jahre",who'))
     _, out, _ = prepare(table, "--columns=path=bild,age=Alter, Jahre", "--columns=subject=who")
-    assert "alter, jahre: age" in out and "people         2" in out
+    assert "alter, jahre: age" in out
+    assert "people         2" in out
     assert "Give each role once" in prepare(table, "--columns=bild")[2]
 
 
@@ -256,9 +260,14 @@ def test_the_function_is_quiet_and_leaves_the_process_as_it_was(tmp_path, capfd,
     monkeypatch.setattr(logging.root, "handlers", [])
     threads = cv2.getNumThreads()
     done = library.prepare("csv", table, data_dir=tmp_path / "data", align="none", unlabelled=True)
-    assert (done.name, str(done.folder), done.summary["kept"]) == ("photos", f"{tmp_path}/data/photos", 3)
-    assert (cv2.getNumThreads(), logging.root.handlers, *capfd.readouterr()) == (threads, [], "", "")
-    assert np.isnan(opened(tmp_path).labels).all() and not opened(tmp_path).description.public
+    assert done.name == "photos"
+    assert str(done.folder) == f"{tmp_path}/data/photos"
+    assert done.summary["kept"] == 3
+    assert cv2.getNumThreads() == threads
+    assert logging.root.handlers == []
+    assert capfd.readouterr() == ("", "")
+    assert np.isnan(opened(tmp_path).labels).all()
+    assert not opened(tmp_path).description.public
 
 
 @pytest.mark.parametrize(
@@ -328,7 +337,8 @@ def test_own_photos_need_one_clear_face(prepare, tmp_path, real_data):
     Image.new("RGB", (300, 200), "blue").save(tmp_path / "none.jpg")
     (tmp_path / "photos.csv").write_text("path,age\none.jpg,22\ntwo.jpg,22\nnone.jpg,22\n")
     _, _, err = prepare(tmp_path / "photos.csv", "--align=auto", "--max_bad_percent=70")
-    assert "row 3: two.jpg: ambiguous" in err and "row 4: none.jpg: no face found" in err
+    assert "row 3: two.jpg: ambiguous" in err
+    assert "row 4: none.jpg: no face found" in err
     assert [row.path for row in opened(tmp_path).rows] == ["one.jpg"]
     assert prepare(tmp_path / "photos.csv", "--align=auto")[0] == 2
 
@@ -365,7 +375,8 @@ def test_the_box_picks_the_face(prepare, tmp_path, real_data, align):
     (tmp_path / "photos.csv").write_text("\n".join(["path,age,x1,y1,x2,y2", *lines]))
     _, out, err = prepare(tmp_path / "photos.csv", f"--align={align}", "--max_bad_percent=50")
     assert ("row 4: both.png: no face found in the box" in err) == (align == "auto")
-    assert "row 5: both.png: box does not fit" in err and "duplicates     0" in out
+    assert "row 5: both.png: box does not fit" in err
+    assert "duplicates     0" in out
 
     data = opened(tmp_path)
     faces = {row.age: shards.FaceSource(data.shards)[index] for index, row in enumerate(data.rows)}

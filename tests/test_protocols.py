@@ -61,7 +61,8 @@ def test_no_file_no_near_copy_and_no_person_is_on_two_sides(name, rows, near):
 def test_folds_test_every_image_once(name, folds):
     protocol = protocol_of(name, people_rows())
     tested = collections.Counter(index for fold in range(len(protocol)) for index in protocol.split(fold)["test"])
-    assert (len(protocol), tested) == (folds, dict.fromkeys(range(80), 1))
+    assert len(protocol) == folds
+    assert tested == dict.fromkeys(range(80), 1)
 
 
 def test_holdout_tests_a_fifth_of_the_people_and_all_tests_nobody():
@@ -81,7 +82,8 @@ def test_a_random_split_knows_how_much_it_leaks():
 
 def test_two_ids_on_one_file_stay_on_one_side():
     protocol = protocol_of("lopo", [*people_rows(), Row("copy.jpg", 0, subject="5", digest="d0")])
-    assert (len(protocol), protocol.split(0)["test"].tolist()) == (19, [0, 1, 2, 3, 20, 21, 22, 23])
+    assert len(protocol) == 19
+    assert protocol.split(0)["test"].tolist() == [0, 1, 2, 3, 20, 21, 22, 23]
 
 
 def test_a_given_split_drops_the_training_copy():
@@ -107,7 +109,8 @@ def test_each_fold_draws_its_own_validation_people_from_all_ages():
 @pytest.mark.parametrize(("share", "people"), [(None, 10), (0.05, 4), (0.25, 20), (0, 0)])
 def test_the_validation_share(share, people):
     train, val, _ = sides(protocol_of("lopo", people_rows(81), share=share).split(0))
-    assert (len(val), len(train)) == (4 * people, 4 * (80 - people))
+    assert len(val) == 4 * people
+    assert len(train) == 4 * (80 - people)
 
 
 def test_pictures_without_a_face_never_train_and_a_public_test_part_stays_whole():
@@ -123,7 +126,8 @@ def test_whom_a_source_model_trained_on_never_validates_and_whom_it_saw_is_never
     train, val, test = sides(
         protocol_of("kfold", people_rows(30)).split(fold, Known(state == "trained", state != "new"))
     )
-    assert "trained" not in state[val] and set(state[test]) <= {"new"}
+    assert "trained" not in state[val]
+    assert set(state[test]) <= {"new"}
     assert (state[val] == "new").sum() <= max(4, (state[train] == "new").sum())
 
 

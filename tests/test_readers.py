@@ -36,8 +36,10 @@ def test_the_wrong_folder_names_what_was_expected(tmp_path, kind, expected):
 
 def test_fgnet(real_data):
     source = public_sets.read("fgnet", real_data / "FGNET")
-    assert (len(source.photos), len({photo.row.person for photo in source.photos})) == (1002, 82)
-    assert (source.photos[0].row.age, source.photos[0].row.subject) == (2, "001")
+    assert len(source.photos) == 1002
+    assert len({photo.row.person for photo in source.photos}) == 82
+    assert source.photos[0].row.age == 2
+    assert source.photos[0].row.subject == "001"
     assert all(photo.landmarks is not None for photo in source.photos)
 
 
@@ -61,7 +63,9 @@ def test_adiences_other_download_is_read_unless_the_aligned_one_is_there(tmp_pat
     for path in ("faces/u/coarse_tilt_aligned_face.0.p.jpg", "aligned/u/landmark_aligned_face.0.p.jpg"):
         file = save_face(tmp_path / path)
         photo = public_sets.read("adience", tmp_path).photos[0]
-        assert (photo.file, photo.row.path, photo.row.label) == (file, path, (4, 6))
+        assert photo.file == file
+        assert photo.row.path == path
+        assert photo.row.label == (4, 6)
 
 
 def test_cacds_metadata_cut_short_is_named(tmp_path):
@@ -101,7 +105,9 @@ def test_morph2(tmp_path):
     file = save_face(tmp_path / "renamed/00013_00M19.jpg")
     source = public_sets.read("morph2", tmp_path)
     (photo,) = source.photos
-    assert (photo.file, photo.row.age, photo.row.subject) == (file, 19, "13")
+    assert photo.file == file
+    assert photo.row.age == 19
+    assert photo.row.subject == "13"
     assert photo.row.groups == {"gender": "M", "race": "B"}
     assert [problem.where for problem in source.problems] == ["row 3"]
 
@@ -119,7 +125,8 @@ def test_utkface_does_not_guess_a_missing_field(tmp_path):
 
 def test_all_of_utkface_is_accounted_for(real_data):
     source = public_sets.read("utkface", real_data / "UTKFace")
-    assert (len(source.photos), source.problems) == (23_708, [])
+    assert len(source.photos) == 23_708
+    assert source.problems == []
     assert sum("unknown" in photo.row.groups.values() for photo in source.photos) == 3
 
 
@@ -137,8 +144,10 @@ def test_fairface(real_data, tmp_path):
     (tmp_path / "fairface_label_val.csv").write_text(f"{header}\nval/1.jpg,more than 70,Male,Black,True")
     save_face(tmp_path / "fairface-img-margin025-trainval/val/1.jpg", number=999)
     source = public_sets.read("fairface", tmp_path)
-    assert (source.description.protocol, len(source.description.groups)) == ("official", 9)
-    assert (source.photos[0].row.label, source.photos[-1].row.label) == ((50, 59), (70, 122))
+    assert source.description.protocol == "official"
+    assert len(source.description.groups) == 9
+    assert source.photos[0].row.label == (50, 59)
+    assert source.photos[-1].row.label == (70, 122)
     summary = prepare("fairface", tmp_path, align="none", data_dir=tmp_path / "data").summary
     assert summary["parts"] == {"test": 1, "train": len(lines)}
 
@@ -147,9 +156,12 @@ def test_agedb(real_data, tmp_path):
     for name in (real_data / "labels/agedb_names.txt").read_text().splitlines():
         (tmp_path / name).touch()
     source = public_sets.read("agedb", tmp_path)
-    assert (len(source.photos), len({photo.row.person for photo in source.photos})) == (16_488, 567)
+    assert len(source.photos) == 16_488
+    assert len({photo.row.person for photo in source.photos}) == 567
     row = next(photo.row for photo in source.photos if photo.file.name.startswith("4509_"))
-    assert (row.subject, row.age, row.groups) == ("CarlosSantana", 48, {"gender": "m"})
+    assert row.subject == "CarlosSantana"
+    assert row.age == 48
+    assert row.groups == {"gender": "m"}
 
 
 def in_folders(root, *paths, **options):

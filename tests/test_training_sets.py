@@ -61,12 +61,12 @@ def tied(sets):
         (dataset.name, index): {row.path.split("/")[0]} | ({float(row.subject)} if row.subject else set())
         for dataset, index, row in photos
     }
-    reach = {key: {key} for key in marks}
+    linked = {key: {key} for key in marks}
     for one, other in itertools.combinations(marks, 2):
-        if marks[one] & marks[other] and reach[one] is not reach[other]:
-            merged = reach[one] | reach[other]
-            reach.update(dict.fromkeys(merged, merged))
-    return reach
+        if marks[one] & marks[other] and linked[one] is not linked[other]:
+            merged = linked[one] | linked[other]
+            linked.update(dict.fromkeys(merged, merged))
+    return linked
 
 
 def random_set(name, chance, people, count):
@@ -98,26 +98,26 @@ def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
     split = sets.extended(protocol.split(len(protocol) - 1, sets.known_to(seen)))
     parts = {(dataset.name, index): part for dataset, own in sets.each(split) for index, part in enumerate(own.parts)}
 
-    reach = tied([main, *also, *sources])
+    linked = tied([main, *also, *sources])
     for key, part in parts.items():
         if part in ("val", "test"):
             assert key[0] == "main"
-            assert not [other for other in reach[key] if other[0].startswith("source")]
-            assert not [other for other in reach[key] if parts[other] not in (part, *NO_PART)]
+            assert not [other for other in linked[key] if other[0].startswith("source")]
+            assert not [other for other in linked[key] if parts[other] not in (part, *NO_PART)]
     # Nothing is lost for no reason: each picture of someone whom the main set lacks trains, once.
     pictures = {
         (dataset.name, index): row.path.split("/")[0] for dataset in sets for index, row in enumerate(dataset.rows)
     }
     training = [pictures[key] for key, part in parts.items() if part == "train"]
     assert len(training) == len(set(training))
-    assert {pictures[key] for key in parts if all(other[0] != "main" for other in reach[key])} <= set(training)
+    assert {pictures[key] for key in parts if all(other[0] != "main" for other in linked[key])} <= set(training)
     assert sum(sum(counts.values()) for counts in sets.counts(split).values()) == sum(len(one.rows) for one in also)
 
     # The next generation knows each of those people by any one photo or id of theirs, even one that was left out.
     remembered = sets.added_to(Seen(), split)
     for dataset in sets:
         trains = [
-            any(parts.get(other) == "train" for other in reach[dataset.name, at]) for at in range(len(dataset.rows))
+            any(parts.get(other) == "train" for other in linked[dataset.name, at]) for at in range(len(dataset.rows))
         ]
         assert remembered.trained.shown_in(dataset).tolist() == trains
 

@@ -79,9 +79,11 @@ def test_two_people_give_two_tracks_and_a_drawn_copy(demo_run, estimator, clip, 
         assert min(face.age for face in own) <= track["age"] <= max(face.age for face in own)
         assert track["high"] - track["low"] >= min(face.high - face.low for face in own)  # Five frames are one person.
     drawn = list(video.frames_of(tmp_path / "drawn/clip.mp4"))
-    assert status == 0 and [frame.second for frame in drawn] == pytest.approx(np.arange(len(clip)) / FPS)
+    assert status == 0
+    assert [frame.second for frame in drawn] == pytest.approx(np.arange(len(clip)) / FPS)
     yellow = [(np.abs(frame.pixels().astype(int) - (255, 210, 0)).max(-1) < 40)[:, 320:].sum() for frame in drawn]
-    assert yellow[FPS - 1] < 50 and yellow[FPS + 1] > 500
+    assert yellow[FPS - 1] < 50
+    assert yellow[FPS + 1] > 500
 
 
 def test_a_cut_to_someone_else_starts_a_new_track(estimator, people):
@@ -158,6 +160,7 @@ def test_the_real_clips_with_held_frames_and_a_join(estimator, real_data):
         return [(round(track.first_second), round(track.last_second)) for track in found]
 
     assert tracks("held_frames.mp4") == [(0, 10), (0, 10), (10, 20)]  # Two children, then an adult.
+    assert [track.frames for track in estimator.predict_video(real_data / "videos/held_frames.mp4")] == [5, 5, 5]
     assert tracks("two_clips_joined.ts") == [(0, 3), (0, 3), (3, 6)]
 
 
@@ -181,7 +184,10 @@ def test_a_drawn_copy_names_its_colours(tmp_path):
     annotate.copy_into(PictureFolder(tmp_path / "drawn"), Outcome(str(path), video=True))
     with av.open(tmp_path / "drawn/a.mp4") as container:
         (frame,) = container.decode(video=0)
-    assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)
+    assert frame.colorspace == 1
+    assert frame.color_primaries == 1
+    assert frame.color_trc == 1
+    assert frame.color_range == 1
     luma_by_bt_709 = 16 + 219 / 255 * (0.2126 * red + 0.7152 * green + 0.0722 * blue)
     assert frame.to_ndarray()[32, 32] == pytest.approx(luma_by_bt_709, abs=2)
 
@@ -237,7 +243,8 @@ def test_damaged_frames_and_those_built_on_them_are_left_out_and_counted(tmp_pat
     frames = [noise[:, 3 * at : 3 * at + 64].copy() for at in range(60)]
     path = write_video(tmp_path / "a.mp4", frames, preset="medium", g="20", bf=bf, sc_threshold="0", b_strategy="0")
     sound = [frame.pixels() for frame in video.frames_of(path)]
-    assert len(sound) == 60 and not caplog.text
+    assert len(sound) == 60
+    assert not caplog.text
     with av.open(path) as container:
         packets = [(packet.pos, packet.size) for packet in container.demux()]
     for start, size in (packets[20], packets[21], packets[25]):

@@ -1,4 +1,4 @@
-"""The output folders of `--draw` and `--explain`, and the pictures of `--explain`."""
+"""Creates the output files of `--draw` and `--explain`, and draws the pictures of `--explain`."""
 
 import collections
 import contextlib

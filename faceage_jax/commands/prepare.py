@@ -1,4 +1,4 @@
-"""`faceage prepare`."""
+"""Runs `faceage prepare`."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""Random changes to a training face. Pixels stay uint8, so no floats travel to the device."""
+"""Makes random changes to a training face. Pixels stay uint8, so no floats travel to the device."""
 
 import dataclasses
 
@@ -36,7 +36,7 @@ class Augmentation:
                 raise UserError(f"augment.{name} is {share}. It is a share: set it from 0 to 1.")
 
     def __call__(self, face: Rgb, res: int, random: Generator, tight: Box | None = None) -> Rgb:
-        """`tight` is None where the face's place in the picture is not known."""
+        """Returns a random view of a face. `tight` is None if the face's place in the picture is not known."""
 
         def happens(probability: float) -> bool:  # A disabled change uses no random number.
             return probability > 0 and random.random() < probability

@@ -1,4 +1,4 @@
-"""The demo data set: synthetic faces whose look depends on age. They test the code, and nothing else."""
+"""Draws the demo data set, whose synthetic faces change with age. They only serve to test the code."""
 
 import logging
 from typing import Any

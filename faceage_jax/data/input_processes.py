@@ -1,4 +1,4 @@
-"""Loading in Grain's processes, which no interpreter lock holds back. Batches arrive through shared memory."""
+"""Loads batches in Grain's processes, which share no interpreter lock. They arrive through shared memory."""
 
 import contextlib
 import itertools
@@ -26,12 +26,12 @@ BATCHES_HELD = 5  # By each process at most, and by the trainer, in shared memor
 
 @contextlib.contextmanager
 def loaded(load: Callable[[int], Loaded], steps: range, processes: int) -> Iterator[Iterator[Loaded]]:
-    """`load` of each step, in order."""
+    """Yields the result of `load` for each step, in order."""
 
     def attempt(step: int) -> list[Loaded]:
         try:
             return [load(step)]
-        except (UserError, OSError):  # Not all survive pickling, so the trainer repeats the step and gets its own.
+        except (UserError, OSError):  # Not all can be pickled, so the trainer repeats the step to get the error.
             return []
 
     def reader(own: range) -> grain.DatasetIterator[list[Loaded]]:
@@ -55,7 +55,7 @@ def loaded(load: Callable[[int], Loaded], steps: range, processes: int) -> Itera
 
 @contextlib.contextmanager
 def _spawning() -> Iterator[None]:
-    """Processes that start meanwhile don't run the user's script again, and leave stop signals to the trainer.
+    """Stops new processes from running the user's script again, and from reacting to stop signals.
 
     Schedulers and terminals signal a whole group, and the trainer needs a few more batches before it saves.
     """
@@ -75,7 +75,7 @@ def _begin_work(index: int, count: int) -> None:
 
 
 def _end_with_trainer() -> None:
-    """Grain's processes would outlive one that is killed."""
+    """Ends this process when the trainer ends. Otherwise it would outlive a trainer that is killed."""
     if trainer := multiprocessing.parent_process():
         trainer.join()
         os._exit(1)

@@ -1,4 +1,4 @@
-"""Batches from Grain. A batch is a function of the seed and the step, whatever the number of hosts."""
+"""Serves batches with Grain. A batch is a function of the seed and the step, whatever the number of hosts."""
 
 import bisect
 import contextlib
@@ -46,7 +46,7 @@ class Pipeline:
     hosts: int = 1
     workers: int = 1
     augment: Augmentation = dataclasses.field(default_factory=Augmentation)
-    # For a frozen backbone: what it makes of a row's view, served in place of the picture.
+    # For a frozen backbone: the features of a row's view, which are served in place of the picture.
     features: Callable[[int, int], np.ndarray] | None = None
     views: int = 1
     processes: int = 0  # They make the training batches in place of the threads.
@@ -56,7 +56,7 @@ class Pipeline:
     def training(
         self, rows: Indices, labels: Ranges, steps: range, seed: int, soft_targets: SoftTargets | None = None
     ) -> Iterator[Iterator[Batch]]:
-        """A batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
+        """Yields a batch for each of `steps`, cut from one endless stream that is reshuffled on every pass."""
         stream = grain.MapDataset.source(rows.tolist()).shuffle(seed).repeat()
         # Each process gets a copy of what `load` refers to, so that leaves out `self` and all tables of rows.
         features, views, face, augment, res = self.features, self.views, self._face, self.augment, self.res
@@ -82,7 +82,7 @@ class Pipeline:
     def evaluation(
         self, rows: Indices, views: Indices | None = None
     ) -> contextlib.AbstractContextManager[Iterator[Images]]:
-        """`rows` in order, by default in their first view. Zeros fill the last batch."""
+        """Yields batches of `rows` in order, by default in their first view. Zeros fill the last batch."""
         read = self.features or self.picture
         wanted = list(zip(rows.tolist(), (0 * rows if views is None else views).tolist(), strict=True))
         blank = np.zeros_like(read(*wanted[0]))
@@ -93,11 +93,11 @@ class Pipeline:
         return self._prefetched(load, range(math.ceil(len(rows) / self.batch)))
 
     def example(self, row: int) -> np.ndarray:
-        """One entry of a batch."""
+        """Returns one entry of a batch."""
         return (self.features or self.picture)(row, 0)
 
     def picture(self, row: int, view: int) -> Rgb:
-        """View 0 is the centre crop. The others depend on the photo alone, so that seeds and folds share them."""
+        """Returns a view of a face. View 0 is the centre crop, and no view depends on the seed or the fold."""
         if not view:
             return model_input(self._face(row), self.res)
         random = np.random.default_rng([int(self._digests[row], 16), view])

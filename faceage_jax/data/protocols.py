@@ -1,4 +1,4 @@
-"""Evaluation protocols, which divide a data set into training, validation and test rows.
+"""Defines the evaluation protocols, which divide a data set into training, validation and test rows.
 
 A split depends on who is in the photos, on their ages and on their bytes. It depends on no seed, name or path.
 """
@@ -48,10 +48,6 @@ class Known:
     seen: Mask  # They, and the people whom it validated on. None of them can be tested.
     notes: tuple[str, ...] = ()
 
-    @classmethod
-    def nobody(cls, rows: int) -> "Known":
-        return cls(np.zeros(rows, bool), np.zeros(rows, bool))
-
 
 class Protocol:
     """The folds of one protocol over one data set."""
@@ -65,7 +61,7 @@ class Protocol:
         validation_share: float | None = None,
         distilled: bool = False,
     ) -> None:
-        """With `distilled`, a teacher supplies the targets, so photos need no label."""
+        """Finds the test rows of each fold. With `distilled`, a teacher gives the targets, so photos need no label."""
         if validation_share is not None and validation_share > 0.5:
             raise UserError(f"validation_share is {validation_share}. Set it from 0 to 0.5.")
         self.name, self.graph, self.has_subjects = name, graph, all(row.subject for row in rows)
@@ -74,16 +70,13 @@ class Protocol:
         self._ages = np.array([row.label[0] for row in rows])
         self._faceless = np.array([not row.face_found for row in rows])
         self.given_val = np.array([name == "official" and row.part == "val" for row in rows])
+        self.gives_validation = bool(self.given_val.any())
         self._dropped = unusable(rows, None if name == "official" else graph, public, distilled)
         self.given_folds = sorted({row.fold for row in rows if row.fold is not None}) if name == "official" else []
         self._tests = self._test_sets(np.flatnonzero(self._dropped == ""))
 
     def __len__(self) -> int:
         return len(self._tests)
-
-    @property
-    def gives_validation(self) -> bool:
-        return bool(self.given_val.any())
 
     def check_fold(self, fold: int) -> None:
         if not 0 <= fold < len(self):
@@ -98,18 +91,19 @@ class Protocol:
 
     def split(self, fold: int, known: Known | None = None, validate: bool = True) -> Split:
         self.check_fold(fold)
-        known, parts, test = known or Known.nobody(len(self._rows)), self._dropped.copy(), self._tests[fold]
+        nobody = np.zeros(len(self._rows), bool)
+        known, parts, test = known or Known(nobody, nobody), self._dropped.copy(), self._tests[fold]
 
         def mark(rows: Indices | Mask, part: str) -> None:
             parts[rows] = np.where(parts[rows] == "", part, parts[rows])
 
         mark(test[known.seen[test]], SEEN)
         mark(test, "test")
-        mark(_like(self.graph.picture, test), COPY)
+        mark(_in_groups_of(self.graph.picture, test), COPY)
         if self.name != "random":
-            mark(_like(self.people, test), PERSON_TESTED)
+            mark(_in_groups_of(self.people, test), PERSON_TESTED)
         mark(val := self._validation(np.flatnonzero(parts == ""), fold, known) if validate else test[:0], "val")
-        mark(_like(self.graph.picture, val), COPY)
+        mark(_in_groups_of(self.graph.picture, val), COPY)
         mark(self._faceless, NO_FACE)
         mark(parts == "", "train")
         if "train" not in parts:
@@ -120,9 +114,9 @@ class Protocol:
         return Split(parts)
 
     def leaked_share(self, split: Split) -> float | None:
-        """The share of test photos whose person also trains or validates. It is None without subject ids."""
+        """Returns the share of test photos whose person also trains or validates, or None without subject ids."""
         used, test = np.concatenate([split["train"], split["val"]]), split["test"]
-        return float(_like(self.people, used)[test].mean()) if self.has_subjects and len(test) else None
+        return float(_in_groups_of(self.people, used)[test].mean()) if self.has_subjects and len(test) else None
 
     def _test_sets(self, usable: Indices) -> list[Indices]:
         if not len(usable):
@@ -194,7 +188,7 @@ class Protocol:
 def unusable(
     rows: Sequence[Row], graph: PhotoGraph | None, public: bool, distilled: bool = False
 ) -> Shaped[np.ndarray, " rows"]:
-    """For each row, why no part can use it, or "". With `graph`, surplus copies of a picture are unusable too."""
+    """Returns for each row why no part can use it, or "". With `graph`, surplus copies are unusable too."""
     reasons = [
         NO_LABEL if row.age is None and not distilled else "" if row.face_found or public else NO_FACE for row in rows
     ]
@@ -216,7 +210,7 @@ def surplus(pictures: Codes, labels: Ranges) -> Mask:
     return disputed | (kept != np.arange(len(pictures)))
 
 
-def _like(codes: Codes, rows: Indices) -> Mask:
+def _in_groups_of(codes: Codes, rows: Indices) -> Mask:
     return np.isin(codes, codes[rows])
 
 

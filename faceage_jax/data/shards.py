@@ -1,4 +1,4 @@
-"""Aligned faces as JPEGs in ArrayRecord shards, written and read through TFDS."""
+"""Writes and reads aligned faces as JPEGs in ArrayRecord shards, through TFDS."""
 
 import contextlib
 import functools
@@ -55,7 +55,7 @@ class AlignedFaces(tfds.core.dataset_builder.ShardBasedBuilder, skip_registratio
 
 
 def write_shards(folder: epath.Path, jpegs: Iterable[bytes], at_most: int) -> None:
-    """`folder` must come from `files.filling`, because TFDS uses its path as a glob pattern."""
+    """Writes the faces. `folder` must come from `files.filling`, because TFDS uses its path as a glob pattern."""
     with _quiet_tfds():
         # One more than can come, so that `jpegs` always runs to its end.
         builder = AlignedFaces(folder, jpegs, at_most + 1)

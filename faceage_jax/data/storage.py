@@ -22,7 +22,7 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 from etils import epath
 
-from faceage_jax.ages import group_ranges
+from faceage_jax.ages import AgeScale, group_ranges
 from faceage_jax.data.dataset import Damaged, Dataset, Description, Row, folder_of
 from faceage_jax.data.leakage.perceptual_hash import FACE, FACE_V1, PHOTO, SCENE
 from faceage_jax.errors import UserError
@@ -36,7 +36,13 @@ _SHARDS = "^shards-[0-9a-f]{16}$"
 log = logging.getLogger(__name__)
 
 
-class Manifest(TypedDict):
+class _Versioned(TypedDict):
+    format_version: int
+
+
+class Manifest(_Versioned):
+    """The content of dataset.json."""
+
     description: Description
     fingerprint: str
     source_fingerprint: str
@@ -49,11 +55,10 @@ class Hold:
     """A shared lock on shards, which keeps `prepare` from removing them while this object lives."""
 
     def __init__(self, shards: epath.Path) -> None:
-        if not files.is_bucket(shards):
-            with contextlib.suppress(OSError):  # Reading reports a missing index, and needs no locks to work.
-                index = os.open(shards / _INDEX, os.O_RDONLY)
-                weakref.finalize(self, os.close, index)
-                fcntl.flock(index, fcntl.LOCK_SH)
+        with contextlib.suppress(OSError):  # A bucket has no locks, and reading reports a missing index.
+            index = os.open(shards / _INDEX, os.O_RDONLY)
+            weakref.finalize(self, os.close, index)
+            fcntl.flock(index, fcntl.LOCK_SH)
 
 
 def open_dataset(name: str, root: epath.Path) -> Dataset:
@@ -107,33 +112,29 @@ def read_manifest(folder: epath.Path) -> Manifest | None:
 def _load(folder: epath.Path) -> tuple[Manifest, list[Row], Hold]:
     path = folder / _MANIFEST
     with _as_damage(path):
-        content = path.read_bytes()
-        stored = json.loads(content)
-        version = msgspec.convert(stored["format_version"], int)
-        files.check_format(stored, FORMAT_VERSION, path)
-        manifest = msgspec.convert(_from_version_1(stored) if version == 1 else stored, Manifest)
-        ranges = group_ranges(manifest["description"].groups).tolist()
+        stored = json.loads(content := path.read_bytes())
+        files.check_format(msgspec.convert(stored, _Versioned), FORMAT_VERSION, path)
+        manifest = msgspec.convert({"checksums": {}} | stored, Manifest)  # Version 1 has no checksums.
+        group_ranges(manifest["description"].groups + manifest["description"].scale.groups)
     hold = Hold(folder / manifest["shards"])
     if path.read_bytes() != content:  # Replaced before the hold was taken.
         return _load(folder)
     with _as_damage(folder / manifest["shards"] / _INDEX):
         index = json.loads(_read_checked(folder, manifest, _INDEX))
         rows = msgspec.convert(index, Annotated[list[Row], msgspec.Meta(min_length=1)])
-        if version == 1 and ranges:  # It stored a group's index as the age.
-            for at, row in enumerate(rows):
-                low, high = ranges[int(row.label[0])]
-                rows[at] = dataclasses.replace(row, age=low, age_to=high)
+    if manifest["format_version"] == 1:
+        manifest["description"], rows = _from_version_1(manifest["description"], rows)
     return manifest, rows, hold
 
 
-def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Migrates a manifest of version 1, which had no checksums, and kept age groups in its scale."""
-    description = manifest["description"]
-    groups = description["scale"]["groups"]
-    description = description | {"groups": groups, "public": description["kind"] != "csv"}
-    if groups:
-        del description["scale"]
-    return manifest | {"description": description, "checksums": {}}
+def _from_version_1(description: Description, rows: list[Row]) -> tuple[Description, list[Row]]:
+    """Migrates version 1, which kept age groups in the scale, and stored a group's index as the age."""
+    description = dataclasses.replace(description, public=description.kind != "csv")
+    if not (groups := description.scale.groups):
+        return description, rows
+    ranges = group_ranges(groups)[[int(row.label[0]) for row in rows]].tolist()
+    rows = [dataclasses.replace(row, age=low, age_to=high) for row, (low, high) in zip(rows, ranges, strict=True)]
+    return dataclasses.replace(description, scale=AgeScale(), groups=groups), rows
 
 
 def _read_checked(folder: epath.Path, manifest: Manifest, name: str) -> bytes:
@@ -151,7 +152,7 @@ def _as_damage(path: epath.Path) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise Damaged(path, "it is missing") from error
-    except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise Damaged(path, f"{type(error).__name__}: {error}") from error
 
 
@@ -176,6 +177,7 @@ def publish(
                 json.dump(rows, index, default=msgspec.to_builtins)
             checksums = {name: zlib.crc32((local / name).read_bytes()) for name in buckets.files_in(local)}
         manifest = Manifest(
+            format_version=FORMAT_VERSION,
             description=description,
             fingerprint=_inherited(folder, description, rows, checksums),
             source_fingerprint=source_fingerprint,
@@ -183,7 +185,7 @@ def publish(
             summary=summary,
             checksums=checksums,
         )
-        files.write_json(path, {"format_version": FORMAT_VERSION, **msgspec.to_builtins(manifest)})
+        files.write_json(path, msgspec.to_builtins(manifest))
     except BaseException:
         with contextlib.suppress(OSError):  # The first failure is the one to report.
             if shards.exists() and not (path.exists() and shards.name.encode() in path.read_bytes()):
@@ -215,7 +217,7 @@ def _shard_folders(folder: epath.Path) -> list[epath.Path]:
 
 
 def _inherited(folder: epath.Path, description: Description, rows: list[Row], checksums: dict[str, int]) -> str:
-    """The fingerprint for new shards. If their labels and faces are the old ones, it stays, so that runs resume."""
+    """Returns the fingerprint for new shards. It is the old one if nothing has changed, so that runs resume."""
     with contextlib.suppress(Damaged):
         old, old_rows, _ = _load(folder)
         cut_alike = old["description"].preparation == description.preparation or all(

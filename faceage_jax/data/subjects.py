@@ -22,7 +22,7 @@ _SCIENTIFIC = re.compile(r"[0-9](?:[.,]([0-9]+))?[eE]\+([0-9]{1,3})")
 
 @functools.lru_cache(maxsize=1 << 16)
 def subject_key(subject: str) -> str:
-    """One key for the spellings of one person: `José` and `jose`, or `007`, `7` and `7.00`."""
+    """Returns one key for the spellings of one person: `José` and `jose`, or `007`, `7` and `7.00`."""
     letters = unicodedata.normalize("NFKD", unicodedata.normalize("NFKC", subject.translate(_APOSTROPHES)).casefold())
     visible = "".join(letter for letter in _ACCENTS.sub("", letters) if unicodedata.category(letter) != "Cf")
     key = " ".join(unicodedata.normalize("NFC", visible).translate(_PLAIN).split())
@@ -33,7 +33,7 @@ def subject_key(subject: str) -> str:
 
 
 def is_a_name(subject: str) -> bool:
-    """Whether the id has a letter. Unlike a number, two data sets do not share such an id by chance."""
+    """Tells whether the id has a letter. Two data sets do not share such an id by chance, as they do numbers."""
     return any(map(str.isalpha, subject_key(subject)))
 
 
@@ -42,6 +42,6 @@ def names_nobody(subject: str) -> bool:
 
 
 def is_rounded(subject: str) -> bool:
-    """Whether a spreadsheet has cut the last digits off a long number, as in `1.23457E+12`."""
+    """Tells whether a spreadsheet has cut the last digits off a long number, as in `1.23457E+12`."""
     number = _SCIENTIFIC.fullmatch(subject)
     return number is not None and len(number[1] or "") < int(number[2])

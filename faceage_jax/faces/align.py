@@ -1,7 +1,7 @@
-"""Warping a face onto the template that every stored and every predicted face shares."""
+"""Warps a face onto the template that every stored and every predicted face shares."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import cv2
 import numpy as np
@@ -28,12 +28,8 @@ class Alignment:
     side: int = SIDE
     template: tuple[tuple[float, float], ...] = TEMPLATE
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["method"], stored["side"], tuple((x, y) for x, y in stored["template"]))
-
     def zoomed(self, zoom: float) -> Self:
-        """An alignment with faces `zoom` times as large. It crops away hair and background before the chin."""
+        """Returns an alignment with faces `zoom` times as large. It crops hair and background before the chin."""
         if self.method == "none" or zoom == 1:
             return self
         side = round(self.side / zoom)
@@ -42,7 +38,7 @@ class Alignment:
         return dataclasses.replace(self, template=tuple((x, y) for x, y in template.round(4).tolist()))
 
     def window(self, closer: Self) -> tuple[slice, slice]:
-        """The rows and columns of a face in this alignment that the zoomed alignment `closer` shows."""
+        """Returns the rows and columns of a face in this alignment that the zoomed alignment `closer` shows."""
         if "none" in (self.method, closer.method):
             return slice(None), slice(None)
         warp = similarity(np.array(closer.template), np.array(self.template))
@@ -59,7 +55,7 @@ class Alignment:
         return Box(*edges / self.side)
 
     def cut(self, photo: Rgb, landmarks: Landmarks | None) -> Rgb:
-        """The aligned face at `landmarks`. Without landmarks, it is the photo's central square."""
+        """Returns the aligned face at `landmarks`. Without landmarks, it is the photo's central square."""
         if landmarks is None:
             return resize(centre_crop(photo, min(photo.shape[:2])), self.side)
         template = np.array(self.template)
@@ -74,7 +70,7 @@ class Alignment:
 
 
 def similarity(source: Landmarks, target: Landmarks) -> Float[np.ndarray, "2 3"]:
-    """The least-squares rotation, scale and shift. As complex numbers, it is a straight-line fit."""
+    """Returns the least-squares rotation, scale and shift. As complex numbers, it is a straight-line fit."""
     start, end = source @ np.array([1, 1j]), target @ np.array([1, 1j])
     centred = start - start.mean()
     turn = np.vdot(centred, end - end.mean()) / np.vdot(centred, centred)
@@ -95,10 +91,10 @@ def centre_crop(image: Rgb, side: int) -> Rgb:
 
 
 def with_crop_margin(face: Rgb, res: int) -> Rgb:
-    """An aligned face at the size from which a model's `res` input is cropped."""
+    """Returns an aligned face at the size from which a model's `res` input is cropped."""
     return resize(face, round(res * 8 / 7))
 
 
 def model_input(face: Rgb, res: int) -> Rgb:
-    """What a model sees of an aligned face outside training."""
+    """Returns what a model sees of an aligned face outside training."""
     return centre_crop(with_crop_margin(face, res), res)

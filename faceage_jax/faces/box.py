@@ -1,4 +1,4 @@
-"""The one kind of box inside the package."""
+"""Defines the box that the whole package uses."""
 
 import math
 from typing import NamedTuple, Self
@@ -53,6 +53,6 @@ class Box(NamedTuple):
         return max(0, width) * max(0, height)
 
     def iou(self, other: "Box") -> float:
-        """Intersection over union."""
+        """Returns the intersection over union."""
         shared = self.shared_area(other)
         return shared / (self.area + other.area - shared)

@@ -1,4 +1,4 @@
-"""Cropping each face of a photo for a model, with the facts that decide whether its age can be trusted."""
+"""Crops each face of a photo for a model, and collects the facts that decide whether its age can be trusted."""
 
 import dataclasses
 import os
@@ -58,7 +58,7 @@ class FaceCropper:
         return [self._detected(photo, face) for face in search(photo.pixels)]
 
     def _one_face(self, photo: Decoded) -> FaceCrop:
-        """The most central face. If there is none it is the whole photo, as in `prepare`."""
+        """Returns the most central face. If there is none it is the whole photo, as in `prepare`."""
         if self._detector and (faces := self._detector.main_faces(photo.pixels)):
             return self._detected(photo, most_central(faces, photo.pixels))
         return self._cut(photo.pixels, _in_full_size(Box(0, 0, np.inf, np.inf), photo))
@@ -88,5 +88,5 @@ class FaceCropper:
 
 
 def _in_full_size(box: Box, photo: Decoded) -> Box:
-    """The part of the box that is inside the photo, in the pixels that the photo had before it was reduced."""
+    """Clips a box to the photo, and converts it to the pixels that the photo had before it was reduced."""
     return Box(*(np.reshape(box, (2, 2)).clip(0, photo.pixels.shape[1::-1]) * photo.reduction).ravel().tolist())

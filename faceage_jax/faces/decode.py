@@ -1,9 +1,10 @@
-"""Decoding a photo from any source to upright 8-bit sRGB."""
+"""Decodes a photo from any source to upright 8-bit sRGB."""
 
 import contextlib
 import errno
 import functools
 import io
+import math
 import os
 import re
 import struct
@@ -25,7 +26,7 @@ Rgb = UInt8[np.ndarray, "height width 3"]
 Photo = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Rgb
 
 MAX_PIXELS = 250_000_000
-_PIXELS_IN_FLIGHT = 150_000_000  # For all threads together. Decoding takes up to 15 bytes for each pixel.
+_MEGAPIXELS_AT_ONCE = 150  # For all threads together. Decoding takes up to 15 bytes for each pixel.
 _LEAST_REDUCED_SIDE = 4000  # A JPEG is decoded at a half or a quarter of its size if that leaves this much.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _TURNS = {
@@ -40,6 +41,8 @@ _TURNS = {
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 1_000_000} megapixels"
 _SATURATED = 0.97  # Of a sensor's range. Values that end this near its top show which range that is.
 
+_megapixels, _queue = threading.Semaphore(_MEGAPIXELS_AT_ONCE), threading.Lock()
+
 
 class UnreadablePhoto(UserError):
     """A photo that cannot be decoded. The message is only the reason, and the caller adds the path."""
@@ -48,29 +51,6 @@ class UnreadablePhoto(UserError):
 class Decoded(NamedTuple):
     pixels: Rgb
     reduction: float = 1.0  # The photo's full width divided by the width of `pixels`.
-
-
-class _Budget:
-    """Limits the decoded pixels that all threads hold together. A photo above the limit is decoded alone."""
-
-    def __init__(self) -> None:
-        self._left, self._changed = _PIXELS_IN_FLIGHT, threading.Condition()
-
-    @contextlib.contextmanager
-    def holding(self, pixels: int) -> Iterator[None]:
-        share = min(pixels, _PIXELS_IN_FLIGHT)
-        with self._changed:
-            self._changed.wait_for(lambda: self._left >= share)
-            self._left -= share
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._left += share
-                self._changed.notify_all()
-
-
-_budget = _Budget()
 
 
 def read_photo(photo: Photo) -> Rgb:
@@ -94,9 +74,10 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
         if file and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
             image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
         reduction = width / image.width
-        held.enter_context(_budget.holding(image.width * image.height))
-        pixels = _srgb_pixels(image, file)
-        yield Decoded(pixels, reduction)
+        with _queue:  # One thread at a time takes its share, so a photo above the limit is decoded alone.
+            for _ in range(min(math.ceil(image.width * image.height / 1e6), _MEGAPIXELS_AT_ONCE)):
+                held.enter_context(_megapixels)
+        yield Decoded(_srgb_pixels(image, file), reduction)
 
 
 @shared
@@ -132,11 +113,11 @@ def detached(photo: object, copy: bool = True) -> str | bytes | Image.Image | Rg
 
 
 def bulk(photo: object) -> float:
-    """The fraction of the pixel limit that a photo takes while it waits to be searched."""
+    """Returns the fraction of the pixel limit that a photo takes while it waits to be searched."""
     if isinstance(photo, Image.Image):
-        return photo.width * photo.height / _PIXELS_IN_FLIGHT
+        return photo.width * photo.height / 1e6 / _MEGAPIXELS_AT_ONCE
     size = photo.size if isinstance(photo, np.ndarray) else len(photo) if isinstance(photo, bytes) else 0
-    return size / 3 / _PIXELS_IN_FLIGHT
+    return size / 3e6 / _MEGAPIXELS_AT_ONCE
 
 
 def _open(source: str | bytes, held: contextlib.ExitStack) -> tuple[IO[bytes], Image.Image]:
@@ -195,7 +176,7 @@ def why_unopened(error: Exception) -> str:
 
 
 def _srgb_pixels(image: Image.Image, file: IO[bytes] | None) -> Rgb:
-    """`file` is the image's source, or None for an image that the caller opened."""
+    """Decodes an image to upright sRGB. `file` is its source, or None for an image that the caller opened."""
     coding, profile = _hdr_coding(image, file), image.info.get("icc_profile")
     deep = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
     tags = getattr(image, "tag_v2", {})
@@ -224,7 +205,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _hdr_coding(image: Image.Image, file: IO[bytes] | None) -> tuple[int, int, bool] | None:
-    """The transfer curve, the primaries and whether the range is full, if the image says that it is HDR."""
+    """Returns the transfer curve, the primaries and whether the range is full, if the image says that it is HDR."""
     primaries, curve, full_range = 0, 0, 1
     if file and image.format == "PNG" and (chunk := _cicp_chunk(file)):  # It overrides a colour profile.
         primaries, curve, _, full_range = chunk[1]
@@ -258,7 +239,7 @@ def _16_bit_colour(file: IO[bytes]) -> UInt16[np.ndarray, "height width 3"] | No
 
 
 def _bits_used(values: UInt16[np.ndarray, "..."], tiff_tags: Mapping[int, Any]) -> int:
-    """How many of 16 bits the camera used. Small values alone do not tell, because a dark photo has them too."""
+    """Finds how many of 16 bits the camera used. Small values do not tell, because a dark photo has them too."""
     top = int(values.max())
     bits = next(bits for bits in (8, 10, 12, 14, 16) if top < 1 << bits)
     stated = {tag: np.ravel(tiff_tags.get(tag, ())).tolist() for tag in (Tag.BitsPerSample, Tag.MaxSampleValue)}
@@ -286,7 +267,7 @@ def _to_rgb(image: Image.Image, profile: bytes | None) -> Rgb:
 
 @functools.lru_cache(16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """The transform to sRGB. It is None for sRGB itself, and for an unusable profile, which viewers ignore too."""
+    """Returns the transform to sRGB, or None for sRGB itself and for a bad profile, which viewers ignore too."""
     with contextlib.suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if not (source.profile.profile_description or "").startswith("sRGB IEC61966"):

@@ -25,11 +25,11 @@ class Detector:
         self.sha256 = self._yunet.sha256
 
     def all_faces(self, photo: Rgb) -> list[Detection]:
-        """Every detection, including those that are not `human`."""
+        """Returns every detection, including those that are not `human`."""
         return self._any_way_up(photo, stop_early=False)
 
     def main_faces(self, photo: Rgb) -> list[Detection]:
-        """The largest face and any of comparable size, exactly as `all_faces` finds them, but faster.
+        """Returns the largest face and any of comparable size, exactly as `all_faces` finds them, but faster.
 
         Detections that are not `human` are returned only if there are no others.
         """
@@ -39,11 +39,11 @@ class Detector:
         return [face for face in faces if face.human] or faces
 
     def quick_faces(self, photo: Rgb) -> list[Detection]:
-        """The faces that are found without the slow searches for small faces and for a rotated photo."""
+        """Returns the faces that are found without the slow searches for small faces and for a rotated photo."""
         return self._search(photo, PASS_SIDES[:2], stop_early=False)
 
     def faces_in_box(self, photo: Rgb, box: Box) -> list[Detection]:
-        """The faces whose middle is in `box`. Only its surroundings are searched, so a small face is found as well."""
+        """Finds the faces whose middle is in `box`. It searches only around the box, so it finds small faces too."""
         start, end = np.reshape(box, (2, 2))
         margin = max(box.width, box.height) / 2
         corner = (start - margin).clip(0).astype(int)
@@ -73,7 +73,7 @@ class Detector:
         return sorted(faces, key=lambda face: -face.box.area)
 
     def _quarter_turns(self, photo: Rgb, faces: list[Detection]) -> int:
-        """How many anticlockwise quarter turns set the photo upright."""
+        """Finds how many anticlockwise quarter turns set the photo upright."""
         if people := [face for face in faces if face.human]:
             turns = [round(face.tilt / 90) % 4 if abs(face.tilt) > 60 else 0 for face in people]
             return int(np.bincount(turns, [face.box.size for face in people]).argmax())
@@ -102,7 +102,7 @@ class Detector:
 
 
 def most_central(faces: list[Detection], photo: Rgb) -> Detection:
-    """The face nearest to the centre. In a photo that is cropped around one person, a neighbour may be larger."""
+    """Returns the face nearest to the centre. In a crop around one person, a neighbour may be larger."""
     centre = np.array([photo.shape[1], photo.shape[0]]) / 2
     return min(faces, key=lambda face: float(np.linalg.norm(face.landmarks.mean(0) - centre)))
 
@@ -110,6 +110,6 @@ def most_central(faces: list[Detection], photo: Rgb) -> Detection:
 def clearly_dominant(
     faces: list[Detection], size: Callable[[Detection], float] = lambda face: face.box.area
 ) -> Detection | None:
-    """The face with at least twice the size of any other, if there is one."""
+    """Returns the face with at least twice the size of any other, if there is one."""
     largest, *others = sorted(faces, key=size, reverse=True)
     return largest if not others or size(largest) >= 2 * size(others[0]) else None

@@ -1,4 +1,4 @@
-"""Tone mapping from high dynamic range (ITU-R BT.2100) to 8-bit sRGB. Without it, HDR looks flat and grey."""
+"""Tone-maps high dynamic range (ITU-R BT.2100) to 8-bit sRGB. Without that, HDR looks flat and grey."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Finding the photos in a folder."""
+"""Finds the photos in a folder."""
 
 import collections
 import contextlib
@@ -47,7 +47,7 @@ def files_under(folder: Path) -> tuple[list[Path], list[OSError]]:
 
 
 def photos_at(path: str | os.PathLike[str]) -> list[str]:
-    """The photos in a folder, or the path itself if it is not a folder.
+    """Returns the photos in a folder, or the path itself if it is not a folder.
 
     A folder that is empty or cannot be listed is returned too, so that it is reported like any unreadable file.
     """
@@ -61,7 +61,7 @@ def photos_at(path: str | os.PathLike[str]) -> list[str]:
 
 
 def name_key(name: str) -> str:
-    """A key that is equal for names which Windows or macOS treats as the same."""
+    """Returns a key that is equal for names which Windows or macOS treats as the same."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 

@@ -1,4 +1,4 @@
-"""The image quality of a face, and the reasons to give it no age."""
+"""Measures the image quality of a face, and decides whether it gets an age."""
 
 from typing import NamedTuple, Self
 
@@ -36,12 +36,12 @@ class Quality(NamedTuple):
 
 
 def thumbnail(face: Rgb) -> Float[np.ndarray, " 192"]:
-    """The face at 8 x 8 px. It shows changes of framing, light and colour that a model's features can miss."""
+    """Shrinks a face to 8 x 8 px, to show changes of framing, light and colour that a model's features can miss."""
     return resize(face, 8).ravel().astype(np.float32)
 
 
 def skip_reason(photo: Rgb, face: Detection, quality: Quality) -> str | None:
-    """The reason why `predict` gives this face no age, or None if it gives one."""
+    """Returns the reason why `predict` gives this face no age, or None if it gives one."""
     eyes = face.landmarks[:2]
     reasons = {
         "too small": face.box.size < SMALLEST,

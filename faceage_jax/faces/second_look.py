@@ -1,4 +1,4 @@
-"""Checking one detection again at the size that suits YuNet: how is it rotated, and is it a human face?
+"""Checks a detection again at the size that suits YuNet, to find its rotation and whether it is a human face.
 
 YuNet scores a clear upright face at 0.90-0.95, but rotated faces, covered faces and animals all at 0.75-0.89. Its
 landmarks show only about a third of a face's tilt.
@@ -23,7 +23,7 @@ _MASK = (170, 200, 220)
 
 
 def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
-    """The detection with `human` set, and with better landmarks if it is tilted or they are rough."""
+    """Returns the detection with `human` set, and with better landmarks if it is tilted or they are rough."""
     around = _Surroundings(yunet, photo, face)
     if face.score >= CLEAR and not face.rough and abs(around.tilt(face, 0)) < _TILTED:
         return face
@@ -38,7 +38,7 @@ def looked_at_again(yunet: YuNet, photo: Rgb, face: Detection) -> Detection:
 
 
 def found_sideways(yunet: YuNet, photo: Rgb, hint: Detection) -> Detection | None:
-    """The sideways face at a weak detection, if there is one. Two quick looks reject most hints."""
+    """Returns the sideways face at a weak detection, if there is one. Two quick looks reject most hints."""
     around = _Surroundings(yunet, photo, hint)
     for degrees in (90, 270):
         if (seen := around.look(hint, degrees)) and seen.score >= _HUMAN:
@@ -60,7 +60,7 @@ class _Surroundings:
         self._from_photo = np.array([[shrink, 0, -left * shrink], [0, shrink, -top * shrink], [0, 0, 1]])
 
     def levelled(self, guess: float = 0) -> tuple[Detection, float]:
-        """The face as it is found once the picture is rotated by its tilt, and that tilt."""
+        """Returns the face as it is found once the picture is rotated by its tilt, and that tilt."""
         looks = {guess: (first := self.look(self._face, guess))}
         if not first or first.score < CLEAR:
             looks |= {degrees: self.look(self._face, degrees) for degrees in range(45, 360, 45)}
@@ -72,7 +72,7 @@ class _Surroundings:
         return face, turn
 
     def tilt(self, face: Detection, found_at: float) -> float:
-        """The tilt of a face that was found in a picture rotated by `found_at` degrees."""
+        """Returns the tilt of a face that was found in a picture rotated by `found_at` degrees."""
         picture, warp = self._picture(face, found_at, _SIZES[0], masked=False)
         shown = face.moved(warp)
         return found_at + symmetry.tilt_of(
@@ -97,7 +97,7 @@ class _Surroundings:
         return seen and seen.moved(cv2.invertAffineTransform(warp))
 
     def _picture(self, face: Detection, degrees: float, size: int, masked: bool) -> tuple[Rgb, np.ndarray]:
-        """A picture with the face in its middle, and the warp from the photo to that picture."""
+        """Returns a picture with the face in its middle, and the warp from the photo to that picture."""
         near = face.moved(self._from_photo[:2])
         warp = cv2.getRotationMatrix2D(near.box.centre.tolist(), degrees, size / near.box.size)
         warp[:, 2] += _SIDE / 2 - near.box.centre
@@ -109,7 +109,7 @@ class _Surroundings:
         return picture, warp @ self._from_photo
 
     def _middle(self, picture: Rgb) -> Detection | None:
-        """The best detection of the face in the middle, leaving out its neighbours and small parts of it."""
+        """Returns the best detection of the face in the middle, leaving out its neighbours and small parts of it."""
         found = self._yunet.in_picture(picture)
         own = [
             face

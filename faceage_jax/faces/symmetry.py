@@ -1,4 +1,4 @@
-"""Measuring a face's tilt from its axis of symmetry."""
+"""Measures a face's tilt from its axis of symmetry."""
 
 import cv2
 import numpy as np
@@ -14,7 +14,7 @@ _PRIOR_WIDTH = 75  # Degrees from the guess that outweigh a perfect mirror image
 
 
 def tilt_of(picture: Rgb, middle: Float[np.ndarray, " 2"], size: float, guess: float) -> float:
-    """The tilt in degrees clockwise. `guess` rules out the line through the eyes, which is a good axis too."""
+    """Returns the tilt in degrees clockwise. `guess` rules out the line through the eyes, which is an axis too."""
     shrink = _SIZE / size
     grey = cv2.resize(
         cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA

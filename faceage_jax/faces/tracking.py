@@ -54,7 +54,7 @@ class Tracklet:
             del self.kept[min(skipped or (closest, closest + 1), key=quality.__getitem__)]
 
     def distance(self, second: float, detection: FaceCrop) -> float:
-        """The cost of matching a detection to this track. It is infinite for another person."""
+        """Returns the cost of matching a detection to this track. It is infinite for another person."""
         size, new_size = max(1, self.last.box.size), max(1, detection.box.size)
         moved = math.dist(self.last.box.centre, detection.box.centre) / size
         if moved > min(1 + _MAX_SPEED * (second - self.last_searched), _MAX_STEP) or not 0.5 < size / new_size < 2:

@@ -72,7 +72,7 @@ class _Timeline:
 
 
 def frames_of(video: Video, fps: float | None = None) -> Iterator[Frame]:
-    """The frames of a video file, or of a sequence of photos that are shown at `fps`."""
+    """Returns the frames of a video file, or of a sequence of photos that are shown at `fps`."""
     if isinstance(video, io.TextIOBase):
         raise UserError("The video was opened as text. Open it with mode 'rb'.")
     if isinstance(video, str | os.PathLike | bytes | bytearray) or hasattr(video, "read"):
@@ -153,7 +153,7 @@ def _intact_frames(packets: Iterable[av.Packet], timeline: _Timeline) -> Iterato
 
 @_reporting_bad_video()
 def _as_displayed(window: list[av.VideoFrame], pixel_aspect: float) -> Rgb:
-    """The middle one of three frames in a row: deinterlaced, tone-mapped, with square pixels, and upright."""
+    """Returns the middle one of three frames: deinterlaced, tone-mapped, with square pixels, and upright."""
     frame = window[1]
     whole = _deinterlaced(window) if frame.interlaced_frame or _is_combed(frame) else frame
     width = round(frame.width * np.clip(pixel_aspect, 0.25, 4))
@@ -172,7 +172,7 @@ def _as_displayed(window: list[av.VideoFrame], pixel_aspect: float) -> Rgb:
 
 
 def _is_combed(frame: av.VideoFrame) -> bool:
-    """Whether a frame is interlaced without a flag: in some region, adjacent rows differ more than alternate ones."""
+    """Detects interlacing without a flag: in some region, adjacent rows differ more than alternate rows."""
     if frame.height < 64:
         return False
     luma = frame.to_ndarray(format="gray", width=128, interpolation="POINT").astype(np.float32)

@@ -1,4 +1,4 @@
-"""The YuNet face detector. It finds only a range of face sizes, so a photo is searched at several scales."""
+"""Runs the YuNet face detector. It finds only a range of face sizes, so a photo is searched at several scales."""
 
 import dataclasses
 import itertools
@@ -49,7 +49,7 @@ class Detection:
         return float(np.degrees(np.arctan2(warp[1, 0], warp[0, 0])))
 
     def moved(self, warp: Float[np.ndarray, "2 3"]) -> "Detection":
-        """The detection after a similarity transform. The box stays level, and swaps its sides on a quarter turn."""
+        """Applies a similarity transform. The box stays level, and swaps its sides on a quarter turn."""
         along, across = np.abs(warp[:, 0])
         sides = np.hypot(along, across) * np.array([self.box.width, self.box.height])[:: 1 if along >= across else -1]
         box = Box.from_xywh(*(warp @ (*self.box.centre, 1) - sides / 2), *sides)
@@ -72,7 +72,7 @@ class YuNet:
             raise UserError(f"{self._path} is not a YuNet model. Give the path of a copy of {HUB_FILE}.") from error
 
     def search(self, photo: Rgb, sides: Sequence[int], stop_early: bool) -> list[Detection]:
-        """The detections at each of `sides`, with hints last. `stop_early` ends at the first pass with a good face."""
+        """Detects faces at each of `sides`, with hints last. `stop_early` ends at the first pass with a good face."""
         long_side = max(photo.shape[:2])
         settled: list[Detection] = []
         unsettled: list[Detection] = []
@@ -93,7 +93,7 @@ class YuNet:
         return settled + unsettled + sorted(hints, key=lambda face: -face.score)
 
     def in_picture(self, picture: Rgb) -> list[Detection]:
-        """The detections in a small picture. All such pictures have one size, and so a network of their own."""
+        """Detects faces in a small picture. All such pictures have one size, and so a network of their own."""
         rows = self._detect("pictures", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
         return [Detection(Box.from_xywh(*row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
 

@@ -5,6 +5,7 @@ import logging
 from typing import Any, Self
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, UInt8
@@ -53,7 +54,7 @@ class Architecture:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         parts: Any = {kind: _spec_from_json(kind, stored[kind]) for kind in ("backbone", "head")}
-        return cls(**stored | parts | {"scale": AgeScale.from_json(stored["scale"])})
+        return cls(**stored | parts | {"scale": msgspec.convert(stored["scale"], AgeScale)})
 
     def __str__(self) -> str:
         backbone = f"{self.backbone.name} {getattr(self.backbone, 'size', '')}".strip()

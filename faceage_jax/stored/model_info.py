@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 from etils import epath
@@ -48,7 +49,7 @@ class ModelInfo:
 
     @property
     def scale(self) -> AgeScale:
-        return AgeScale.from_json(self.record["architecture"]["scale"])
+        return msgspec.convert(self.record["architecture"]["scale"], AgeScale)
 
     @property
     def digest(self) -> str:
@@ -97,9 +98,9 @@ def load(model: str | os.PathLike[str]) -> ModelInfo:
         ood = record["familiar"] or {}
         arrays = checked_arrays(locate(OOD_ARRAYS), ood["sha256"]) if "sha256" in ood else {}
         return ModelInfo(
-            Alignment.from_json(record["alignment"]),
+            msgspec.convert(record["alignment"], Alignment),
             Calibration.from_json(record["calibration"]),
-            AgeScale.from_json(record["architecture"]["scale"]).groups or tuple(record["groups"]),
+            msgspec.convert(record["architecture"]["scale"], AgeScale).groups or tuple(record["groups"]),
             OodRecord.from_stored(ood, arrays) if ood else OodRecord(),
             migrations.correction(record),
             record,

@@ -1,4 +1,4 @@
-"""The graph of photos and subject ids, whose connected parts are people.
+"""Builds the graph of photos and subject ids, whose connected parts are people.
 
 Two rows are linked if they are the same file, near-copies of each other, or have the id of one person.
 """
@@ -45,11 +45,11 @@ class IdRule:
         return IdRule((group.union(*(other for other in self.merged if other & group)), *apart))
 
     def scope(self, subject: str, namespace: str) -> str:
-        """Two equal ids are one person if their scopes are equal too."""
+        """Returns the scope of an id. Two equal ids are one person if their scopes are equal too."""
         return "" if is_a_name(subject) else next((min(own) for own in self.merged if namespace in own), namespace)
 
     def ids(self, datasets: Iterable[Dataset]) -> list[str]:
-        """Each row's id within its scope."""
+        """Returns each row's id within its scope."""
         return [f"{self.scope(row.subject, namespace(one))}/{row.person}" for one in datasets for row in one.rows]
 
 
@@ -72,7 +72,7 @@ class PhotoGraph:
         return cls.of(dataset.rows, copies_among([dataset]))
 
     def extended(self, datasets: Sequence[Dataset], unrelated_ids: bool) -> Self:
-        """The graph over several data sets, where this one covers the first."""
+        """Returns the graph over several data sets, where this one covers the first."""
         rows, rule = [row for one in datasets for row in one.rows], IdRule()
         # The first set's split rests on its own search, which may have found a pair that this search misses.
         picture = self.of(rows, np.concatenate([copies_among(datasets), _links(self.picture)])).picture
@@ -91,7 +91,7 @@ class PhotoGraph:
         return type(self)(picture, subject, together(subject, picture), names, rule)
 
     def people_of(self, rows: ArrayLike) -> Bool[np.ndarray, " rows"]:
-        """All rows of the people in `rows`, which holds indices or is a mask."""
+        """Returns all rows of the people in `rows`, which holds indices or is a mask."""
         return np.isin(self.person, self.person[np.asarray(rows)])
 
 
@@ -101,7 +101,7 @@ def person_folds(people: Codes, count: int = FOLDS) -> Int[np.ndarray, " rows"]:
 
 
 def codes(keys: Sequence[str]) -> tuple[list[str], Codes]:
-    """The distinct keys in order, and each key's index among them. NumPy would pad every key to the longest."""
+    """Returns the sorted distinct keys, and each key's index among them. NumPy would pad all keys to the longest."""
     places = {name: place for place, name in enumerate(sorted(set(keys)))}
     return list(places), np.array([places[key] for key in keys], int)
 

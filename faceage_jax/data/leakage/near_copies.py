@@ -1,4 +1,4 @@
-"""The perceptual hashes of a data set, which are kept beside its shards, and the near-copies that they reveal."""
+"""Keeps a data set's perceptual hashes beside its shards, and finds near-copies with them."""
 
 import contextlib
 import functools

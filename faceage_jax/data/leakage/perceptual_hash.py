@@ -1,4 +1,4 @@
-"""Perceptual hashes: 64 bytes that change little when a picture is saved again, stretched, darkened or mirrored.
+"""Computes perceptual hashes: 64 bytes that change little when a picture is resaved, stretched or mirrored.
 
 Data sets and models store hashes, and a model's cannot be computed again. So never change a hash: add a new kind.
 """
@@ -75,14 +75,14 @@ def photo_hash(photo: Rgb) -> bytes:
 
 
 def _normalised(picture: Rgb) -> Grey:
-    """A small grey square of standard brightness, without thin bright lines such as a watermark's."""
+    """Returns a small grey square of standard brightness, without thin bright lines such as a watermark's."""
     grey = cv2.resize(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), (2 * _SIDE,) * 2, interpolation=cv2.INTER_AREA)
     small = resize(cv2.morphologyEx(grey, cv2.MORPH_OPEN, np.ones((3, 3))).astype(np.float32), _SIDE)
     return small * np.float32(150 / (small[_FACE].mean() + 1))
 
 
 def _is_plain(grey: Grey, least_shading: float) -> bool:
-    """Whether it is a drawing, a flat colour or a ramp. Different ones would get the same hash."""
+    """Tells whether it is a drawing, a flat colour or a ramp. Different ones would get the same hash."""
     skin = grey[_SKIN]
     shading = np.median(np.abs(skin - np.median(skin)))
     # Real skin is shaded by several grey levels, unless the whole photo is dim.
@@ -111,12 +111,12 @@ def _view(grey: Grey, warp: Warp, interpolation: int) -> Grey:
 
 
 def _signs(grey: Grey) -> bytes:
-    """The signs of 512 DCT coefficients of the picture's detail."""
+    """Returns the signs of 512 DCT coefficients of the picture's detail."""
     return np.packbits(cv2.dct(_detail(grey, fine=0.5, coarse=1.3) * _WINDOW).ravel()[_COEFFICIENTS] > 0).tobytes()
 
 
 def _detail(grey: Grey, fine: float, coarse: float) -> Grey:
-    """A difference of Gaussians with even contrast, so that no single edge outweighs the rest."""
+    """Returns a difference of Gaussians with even contrast, so that no single edge outweighs the rest."""
     band = _blur(grey, fine) - _blur(grey, coarse)
     return band / (np.sqrt(_blur(band * band, coarse)) + 1.5)
 
@@ -126,7 +126,7 @@ def _blur(grey: Grey, sigma: float) -> Grey:
 
 
 def _step(motions: Float[np.ndarray, "motions 6"], blur: float) -> Step:
-    """One Lucas-Kanade step towards the blurred template, within the span of some affine motions."""
+    """Returns one Lucas-Kanade step towards the blurred template, within the span of some affine motions."""
     template = np.zeros(_X.shape)
     for x, y, width, height, brightness in _SPOTS:
         wide, high = np.hypot((width, height), blur)
@@ -140,7 +140,7 @@ def _step(motions: Float[np.ndarray, "motions 6"], blur: float) -> Step:
 
 
 def _coefficients() -> Int[np.ndarray, " bits"]:
-    """The lowest frequencies that mirroring keeps, then the lowest that it inverts."""
+    """Returns the lowest frequencies that mirroring keeps, then the lowest that it inverts."""
     down, across = np.indices(_X.shape).reshape(2, -1)
     lowest_first = np.argsort(down**2 + across**2, kind="stable")[9:]  # The first few are alike in all faces.
     return np.concatenate([lowest_first[across[lowest_first] % 2 == odd][: 4 * SIZE] for odd in (0, 1)])

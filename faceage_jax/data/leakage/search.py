@@ -38,14 +38,14 @@ def near_pairs(ones: Hashes, others: Hashes | None, threshold: int) -> Pairs:
 
 
 def distance(ones: Hashes, others: Hashes) -> Int[np.ndarray, " photos"]:
-    """The Hamming distance of each pair of rows, with one picture mirrored if that is closer."""
+    """Returns the Hamming distance of each pair of rows, with one picture mirrored if that is closer."""
     words = np.bitwise_count(np.bitwise_xor(ones, others, order="C").view(np.uint64)).T.astype(np.int16, order="C")
     kept, inverted = words.reshape(2, SIZE // 16, -1).sum(1, np.int16)
     return kept + np.minimum(inverted, _HALF - inverted)
 
 
 def _distinct(hashes: Hashes) -> tuple[Rows, Hashes, Rows, Rows]:
-    """The rows that are not blank, their distinct values in order, each value's first row, and each row's value."""
+    """Returns the rows that are not blank, their sorted values, each value's first row, and each row's value."""
     rows = np.flatnonzero(hashes.any(1))
     whole = np.ascontiguousarray(hashes[rows]).view(f"V{SIZE}").ravel()
     _, first, which = np.unique(whole, return_index=True, return_inverse=True)

@@ -1,4 +1,4 @@
-"""What a model has trained and validated on, so that later runs and scores can leave it out."""
+"""Records what a model has trained and validated on, so that later runs and scores can leave it out."""
 
 import base64
 import dataclasses
@@ -54,7 +54,7 @@ class Fingerprints:
         return type(self)(self.photos | other.photos, hashes, people)
 
     def shown_in(self, dataset: Dataset) -> Mask:
-        """Which rows of `dataset` are one of these photos, or a near-copy of one."""
+        """Tells which rows of `dataset` are one of these photos, or a near-copy of one."""
         shown = np.array([row.digest in self.photos for row in dataset.rows])
         ours = {kind: near_copies.as_hashes([*map(base64.b64decode, sorted(own))]) for kind, own in self.hashes.items()}
         theirs = {kind: near_copies.hashes_of(dataset, kind) for kind, other in near_copies.THRESHOLDS if other in ours}
@@ -62,14 +62,15 @@ class Fingerprints:
         return shown
 
     def has_id_of(self, row: Row, space: str) -> bool:
-        """The id is also tried as it is spelt, because a stored hash cannot follow a later rule for spellings."""
+        """Tells whether a row's subject is one of these people."""
         if not (row.subject and (ids := self.people.get(space))):
             return False
+        # The id is also tried as it is spelt, because a stored hash cannot follow a later rule for spellings.
         spelt = " ".join(unicodedata.normalize("NFKC", row.subject).casefold().split())
         return files.fingerprint(row.person) in ids or files.fingerprint(spelt) in ids
 
     def needs_same_alignment(self, dataset: Dataset) -> bool:
-        """Whether only face hashes can recognise many of these photos in `dataset`, as in earlier releases."""
+        """Tells whether only face hashes can recognise many of these photos, as in earlier releases."""
         faces, photos, scenes = (len(self.hashes.get(kind, ())) for kind in (FACE_V1, PHOTO, SCENE))
         return 0.95 * faces > (photos + scenes if PHOTO in dataset.hash_kinds else 0)
 

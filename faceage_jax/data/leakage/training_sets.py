@@ -1,4 +1,4 @@
-"""The main data set and the additional ones in `also`, as one table whose rows are numbered through.
+"""Joins the main data set and the additional ones in `also` into one table with consecutive row numbers.
 
 Only the main set validates and tests. An additional row trains unless the graph links it to a held-out person.
 """
@@ -115,7 +115,8 @@ class TrainingSets:
         return Split(parts)
 
     def _maybe_of_people(self, rows: Indices) -> protocols.Mask:
-        """Also trusts a number that a public set and a user's own share. If that is chance, it costs few photos."""
+        """Returns all rows of the people in `rows`, also by a number that a public set and a user's set share."""
+        # If the number is equal by chance, that costs only a few training photos.
         first, ids = len(self.main.rows), self._loose_ids
         return self.graph.people_of(np.concatenate([rows, first + np.flatnonzero(np.isin(ids[first:], ids[rows]))]))
 
@@ -127,7 +128,7 @@ class TrainingSets:
 
     @functools.cached_property
     def _unusable(self) -> Shaped[np.ndarray, " rows"]:
-        """For each additional row, the reason why no fold can use it, or an empty string."""
+        """The reason why no fold can use each additional row, or an empty string."""
         rows, first = [row for dataset in self.also for row in dataset.rows], len(self.main.rows)
         reasons = np.array(["" if row.face_found else protocols.NO_FACE for row in rows], object)
         reasons[self.scale.excludes(self.labels[first:])] = OUT_OF_RANGE
