@@ -1,4 +1,4 @@
-"""What both papers' configs share: the choices after the colon, and every field with its default."""
+"""Defines what all configs share: the choices after the colon, and every field with its default."""
 
 import dataclasses
 import re
@@ -17,7 +17,7 @@ Options = str | Mapping[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """None leaves a choice to the config's recipe or to the data set."""
+    """Holds the choices after the colon. None leaves a choice to the config's recipe or to the data set."""
 
     dataset: str = "demo"
     size: str | None = None
@@ -40,7 +40,7 @@ _LEAST = {"res": 1, "epochs": 1, "batch": 1, "fold": 0, "seed": 0}
 
 
 def split_options(options: Options) -> dict[str, str]:
-    """`dataset=fgnet,fold=3` as a dictionary."""
+    """Turns `dataset=fgnet,fold=3` into a dictionary."""
     if not isinstance(options, str):
         return dict(options)
     pairs = [item.partition("=") for item in options.split(",") if item.strip()]
@@ -53,11 +53,6 @@ def split_options(options: Options) -> dict[str, str]:
 def parse_choices(options: Options) -> Choices:
     values: dict = split_options(options)
     for key, text in values.items():
-        if key not in CHOICES:
-            raise UserError(
-                f"There is no config choice {key!r}. The choices are {', '.join(CHOICES)}; "
-                "set any other field with --config.a.b=value."
-            )
         if key in _LEAST:
             if not (text.isdecimal() and _LEAST[key] <= int(text) < 2**31):
                 raise UserError(f"{key} is {text!r}. Set it to a whole number, {_LEAST[key]} or more.")
@@ -71,7 +66,7 @@ def parse_choices(options: Options) -> Choices:
 
 
 def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> ConfigDict:
-    """Every field with its default. `epochs` and `batch` are the recipe's, for when the user names none.
+    """Returns every field with its default. `epochs` and `batch` are the recipe's, in case the user sets none.
 
     A new field's default here must behave as before the field existed, because stored runs get it. Recipes may
     then set another value.
@@ -81,9 +76,9 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config = ConfigDict()
     config.name = name
     config.extends = name  # The built-in config that this one starts from, even if it is renamed.
-    config.note = ""  # Stands beside every score.
+    config.note = ""  # It is shown with every score.
     config.dataset = choices.dataset
-    config.also = choices.also  # Further sets to train on, joined by +.
+    config.also = choices.also  # Additional data sets to train on, joined by +.
     config.teacher = choices.teacher  # A model to distil.
     config.teacher_weight = 0.5  # Its share of a labelled photo's loss.
     config.size = size
@@ -92,17 +87,18 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
     config.epochs = choices.epochs or epochs
     config.protocol = choices.protocol or ""  # Empty is the data set's own.
     config.fold = choices.fold
-    # Of the people who are not tested. None is a given validation part, or else a tenth. 0 keeps the last epoch.
+    # A share of the people who are not tested. None means the given validation part, or else a tenth.
+    # With 0 there is no validation, and the last epoch is kept.
     config.validation_share = config_dict.placeholder(float)
-    # Above 1, a small run trains on everyone, and calibrates on so many models that each leave some people out.
+    # Above 1, a small run trains on everyone, and calibrates by cross-fitting with this number of folds.
     config.cross_fit = 0
     config.batch = choices.batch or batch
     config.seed = choices.seed
     config.init = choices.init or ("random" if nano else "imagenet")
-    # Equal subject ids in two sets are not the same person: of `dataset`, `also`, and those of `init` and `teacher`.
+    # If true, equal subject ids in `dataset`, `also` and the data of `init` and `teacher` are different people.
     config.unrelated_ids = False
     config.train_blocks = choices.train_blocks or "all"
-    config.views = 1  # Of each training photo, where blocks are frozen: the centre crop, then augmented ones.
+    config.views = 1  # With frozen blocks, the views of each training photo: the centre crop, then augmented ones.
 
     config.model = ConfigDict()
     config.model.backbone = "abc_swin"
@@ -155,7 +151,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
 
 
 def add_part_sections(config: ConfigDict) -> None:
-    """Each backbone and head has a section of its own name, with its spec's fields."""
+    """Adds a section for each registered backbone and head, with the fields of its spec."""
     for name, spec in (registry.specs("backbone") | registry.specs("head")).items():
         if name not in config.model:
             config.model[name] = registry.defaults(spec)
@@ -166,7 +162,7 @@ def size_of(choices: Choices) -> str:
 
 
 def use_tuned_recipe(config: ConfigDict, rate_at_batch_32: float, degraded: bool = True) -> None:
-    """The parts of `recipe=tuned` that do not depend on the paper."""
+    """Sets the parts of `recipe=tuned` that do not depend on the paper."""
     config.optimizer.update(
         name="adamw",
         weight_decay=0.05,

@@ -11,7 +11,6 @@ import cv2
 import tqdm
 from etils import epath
 
-from faceage_jax import errors
 from faceage_jax.data import shards, storage
 from faceage_jax.data.dataset import Row
 from faceage_jax.data.leakage import near_copies
@@ -24,6 +23,7 @@ from faceage_jax.faces.align import Alignment
 from faceage_jax.faces.detect import Detector
 from faceage_jax.io import files
 from faceage_jax.runtime import parallel
+from faceage_jax.runtime.library_call import shared
 
 # Raise this with any change to decoding, detection or alignment, so that `prepare` replaces stale faces.
 _PREPARATION = 2
@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-@errors.shared
+@shared
 @contextlib.contextmanager
 def _opencv_on_one_thread() -> Iterator[None]:
     """Stops OpenCV from using threads, because each core already works on its own photo."""

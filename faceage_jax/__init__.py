@@ -1,4 +1,7 @@
-"""Age estimation from face photos in JAX."""
+"""Estimates age from face photos, in JAX.
+
+To follow a training run, read `api` and then `experiments`. To follow a prediction, read `inference.estimator`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

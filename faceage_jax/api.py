@@ -52,7 +52,7 @@ def train(
     """
 
     def one_seed(workdir: PathLike | None, overrides: Overrides, callback: Callback | None) -> Run:
-        with resolve.planned(config, overrides, workdir, data_root(data_dir)) as (plan, folder):
+        with resolve.Request(config, overrides, data_root(data_dir)).planned(workdir) as (plan, folder):
             return _run(folder, one_run.train(plan, folder, callback))
 
     return _each_seed(one_seed, config, workdir, overrides, callback)
@@ -85,7 +85,8 @@ def evaluate(
     chosen = ",".join(map(str, folds)) if isinstance(folds, Iterable) and not isinstance(folds, str) else folds
 
     def one_seed(workdir: PathLike | None, overrides: Overrides, callback: Callback | None) -> Run:
-        with resolve.planned(config, overrides, workdir, data_root(data_dir), every_fold=True) as (plan, folder):
+        request = resolve.Request(config, overrides, data_root(data_dir))
+        with request.planned(workdir, every_fold=True) as (plan, folder):
             return _run(folder, all_folds.evaluate(plan, chosen, folder, callback))
 
     return _each_seed(one_seed, config, workdir, overrides, callback)

@@ -11,9 +11,9 @@ import traceback
 from collections.abc import Sequence
 
 from faceage_jax.commands import ctrl_c, flags
-from faceage_jax.errors import Unavailable, UserError, unlogged
+from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.runtime import allocator
-from faceage_jax.runtime.library_call import library_call, run_user_file
+from faceage_jax.runtime.library_call import library_call, run_user_file, unlogged
 
 _EXIT_PATIENCE_SECONDS = 20
 _LEAD_LEAVES_LAST_SECONDS = 3
@@ -29,7 +29,8 @@ def run(argv: Sequence[str]) -> int:
         with library_call(), unlogged("asyncio"):  # Orbax's tasks would log a failed save again.
             if getattr(args, "parts", None):
                 run_user_file(args.parts)
-            return importlib.import_module(f"faceage_jax.commands.{args.command}").run(args)
+            module = "train" if args.command in ("evaluate", "calibrate") else args.command
+            return importlib.import_module(f"faceage_jax.commands.{module}").run(args)
     except UserError as error:
         if not ctrl_c.pressed.is_set():
             print(f"faceage: {error}", file=sys.stderr)

@@ -1,18 +1,10 @@
 """Defines the failures that end a command with one message and a documented exit status."""
 
-import collections
-import contextlib
 import errno
-import functools
-import logging
 import os
-import threading
-from collections.abc import Callable, Hashable, Iterator
 
 # A network disk, or a mounted bucket, reports these while it cannot be reached.
 _UNREACHABLE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-
-Change = Callable[..., contextlib.AbstractContextManager[object]]
 
 
 class UserError(Exception):
@@ -45,11 +37,6 @@ class Preempted(UserError):
     exit_status = 75
 
 
-def with_status(status: int, message: str) -> UserError:
-    """Rebuilds an error that another host has reported."""
-    return {kind.exit_status: kind for kind in (Diverged, Unavailable, Preempted)}.get(status, UserError)(message)
-
-
 def is_transient(error: BaseException) -> bool:
     """Tells whether a storage failure is transient."""
     if isinstance(error, OSError):
@@ -63,37 +50,3 @@ def is_transient_reply(http_status: int) -> bool:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
-
-
-def shared(change: Change) -> Change:
-    """Lets overlapping calls share a temporary change to the process. The first makes it, and the last undoes it."""
-    lock, users = threading.Lock(), collections.Counter[Hashable]()
-    undo = collections.defaultdict[Hashable, contextlib.ExitStack](contextlib.ExitStack)
-
-    @functools.wraps(change)
-    @contextlib.contextmanager
-    def use(*args: Hashable) -> Iterator[None]:
-        with lock:
-            if not users[args]:
-                undo[args].enter_context(change(*args))
-            users[args] += 1
-        try:
-            yield
-        finally:
-            with lock:
-                users[args] -= 1
-                if not users[args]:
-                    undo[args].close()
-
-    return use
-
-
-@shared
-@contextlib.contextmanager
-def unlogged(name: str) -> Iterator[None]:
-    """Silences a library that logs the errors that it also raises."""
-    logger = logging.getLogger(name)
-    with contextlib.ExitStack() as undo:
-        undo.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
-        yield

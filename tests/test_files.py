@@ -32,15 +32,13 @@ def test_a_listing_holds_the_entries_of_that_folder_and_no_other(tmp_path_factor
         assert files.children(root / folder / "missing") == []
 
 
-def test_a_file_is_synced_before_its_rename_and_its_folders_afterwards(tmp_path, monkeypatch):
+def test_a_file_is_synced_before_its_rename_and_its_folder_afterwards(tmp_path, monkeypatch):
     path, synced = epath.Path(tmp_path / "new/file"), []
     monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file), path.exists())))
     files.write_atomically(path, "content")
-    order = [
-        (os.stat(each).st_ino, renamed) for each, renamed in ((tmp_path, False), (path, False), (path.parent, True))
-    ]
+    order = [(os.stat(each).st_ino, renamed) for each, renamed in ((path, False), (path.parent, True))]
     assert [(stat.st_ino, renamed) for stat, renamed in synced] == order
-    assert synced[1][0].st_size == len("content")
+    assert synced[0][0].st_size == len("content")
 
 
 def test_a_filled_folder_is_synced(tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def test_a_run_keeps_its_batch_on_another_machine_and_is_found_there(on, faceage
     assert json.loads((workdir / "config.json").read_text())["identity"]["batch"] == 36
 
     def settled(named=None, **overrides):
-        with resolve.planned(CA_XTREE, overrides, named, data_root()) as (plan, folder):
+        with resolve.Request(CA_XTREE, overrides, data_root()).planned(named) as (plan, folder):
             return plan.config.batch, str(folder) == str(workdir)
 
     on(having(CPU, devices=2))

@@ -1,8 +1,8 @@
-"""Runs `faceage train`. The commands `evaluate` and `calibrate` share its process set-up and its summary."""
+"""Runs `faceage train`, `evaluate` and `calibrate`, which set up the process alike and print the same summary."""
 
 import argparse
 import logging
-from typing import Any
+import signal
 
 from faceage_jax import api
 from faceage_jax.commands import compare
@@ -10,27 +10,31 @@ from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.runtime import xla
 from faceage_jax.scoring.headline import headline
 
+_PROCESS_FLAGS = ("command", "parts", "cluster", "coordinator", "num_processes", "process_id")
+
 
 def run(args: argparse.Namespace) -> int:
-    return show(api.train(**start(args)))
-
-
-def start(args: argparse.Namespace) -> dict[str, Any]:
-    """Sets up signals and joins the other hosts. Returns the arguments that both commands pass on."""
-    if args.config:
-        interrupts.stop_on_sigterm()
     xla.dispatch_in_turn()
-    hosts.join(args.cluster, args.coordinator, args.num_processes, args.process_id)
-    hosts.require_accelerator()
-    if not hosts.is_lead():
-        logging.getLogger("faceage_jax").setLevel(logging.ERROR)
-    return {name: getattr(args, name) for name in ("config", "workdir", "overrides", "data_dir")}
-
-
-def show(result: api.Run) -> int:
+    if args.command == "calibrate":
+        result = api.calibrate(
+            args.model, args.dataset, out=args.out, data_dir=args.data_dir, unrelated_ids=args.unrelated_ids
+        )
+    else:
+        _join_hosts(args)
+        function = api.train if args.command == "train" else api.evaluate
+        result = function(**{name: value for name, value in vars(args).items() if name not in _PROCESS_FLAGS})
     if hosts.is_lead():
         for own in result.seeds or [result]:
             print(*headline(own.metrics), f"Results are in {own.workdir}", *[""] * bool(result.seeds), sep="\n")
         if result.seeds and result.metrics:
             print(compare.table(result.metrics))
     return 0
+
+
+def _join_hosts(args: argparse.Namespace) -> None:
+    if args.config:  # Scoring a trained model has nothing to save, so SIGTERM ends it at once.
+        signal.signal(signal.SIGTERM, lambda *_: interrupts.terminated.set())
+    hosts.join(args.cluster, args.coordinator, args.num_processes, args.process_id)
+    hosts.require_accelerator()
+    if not hosts.is_lead():
+        logging.getLogger("faceage_jax").setLevel(logging.ERROR)

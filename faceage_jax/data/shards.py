@@ -18,6 +18,7 @@ from faceage_jax import errors
 from faceage_jax.data.dataset import Damaged
 from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.faces.decode import Rgb
+from faceage_jax.runtime.library_call import shared
 
 FACES_PER_SHARD = 1024  # TFDS holds a whole shard in memory while it writes it.
 _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444)
@@ -62,7 +63,7 @@ def write_shards(folder: epath.Path, jpegs: Iterable[bytes], at_most: int) -> No
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
 
-@errors.shared
+@shared
 @contextlib.contextmanager
 def _quiet_tfds() -> Iterator[None]:
     """Hides the progress bars and the messages that TFDS prints."""

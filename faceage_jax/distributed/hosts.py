@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from faceage_jax.errors import UserError, with_status
+from faceage_jax.errors import Diverged, Preempted, Unavailable, UserError
 
 Result = TypeVar("Result")
 
@@ -56,10 +56,8 @@ def require_accelerator() -> None:
     JAX itself silently skips `cuda` on a host with no NVIDIA device.
     """
     wanted = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
-    if wanted == "cpu":
-        return
     try:
-        if jax.default_backend() != "cpu":
+        if wanted == "cpu" or jax.default_backend() != "cpu":
             return
         reason = ""
     except (RuntimeError, AssertionError) as error:  # JAX raises the second if it skipped every platform.
@@ -97,7 +95,8 @@ def together(action: Callable[[], Result]) -> Result:
         own = error if isinstance(error, UserError) else UserError.of_storage(error)
         failure = own.exit_status, f"On host {jax.process_index()}: {own}"
     if failures := list(filter(None, gather(failure))):
-        raise with_status(*min(failures))  # A permanent failure takes priority over a transient one.
+        status, message = min(failures)  # A permanent failure takes priority over a transient one.
+        raise {kind.exit_status: kind for kind in (UserError, Diverged, Unavailable, Preempted)}[status](message)
     return result
 
 

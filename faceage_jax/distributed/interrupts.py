@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 # A SIGINT handler of the user's own is never replaced.
 DEFERRABLE_HANDLERS: list[object] = [signal.default_int_handler]
-_terminated = threading.Event()
+terminated = threading.Event()  # The commands set it on SIGTERM.
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +22,6 @@ class Request(enum.IntEnum):
     SAVE = 1
     STOP = 2
     INTERRUPT = 3
-
-
-def stop_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
-
-
-def is_terminated() -> bool:
-    return _terminated.is_set()
 
 
 def pressed_again(presses: list[float]) -> bool:
@@ -51,7 +43,7 @@ class Requests:
     def current(self) -> Request:
         if self._presses:
             return Request.INTERRUPT
-        if is_terminated():
+        if terminated.is_set():
             return Request.STOP
         return Request.SAVE if time.monotonic() >= self._due else Request.NONE
 

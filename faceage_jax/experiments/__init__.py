@@ -1,1 +1,1 @@
-"""From a config to results: one run, all folds, or a trained model's score."""
+"""Turns a config into results. Read `setup` first, then `running`, then `comparing`."""

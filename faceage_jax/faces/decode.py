@@ -19,8 +19,9 @@ from jaxtyping import UInt8, UInt16
 from PIL import Image, ImageCms
 from PIL.ExifTags import Base as Tag
 
-from faceage_jax.errors import UserError, shared
+from faceage_jax.errors import UserError
 from faceage_jax.faces import hdr
+from faceage_jax.runtime.library_call import shared
 
 Rgb = UInt8[np.ndarray, "height width 3"]
 Photo = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | Rgb

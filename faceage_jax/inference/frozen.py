@@ -50,7 +50,7 @@ def fill_cache(
             for value, position in zip(batch, positions, strict=False):  # The last batch may be padded.
                 cache.put(keys[position], value.tobytes())
                 bar.update()
-            if any(hosts.gather(interrupts.is_terminated())):
+            if any(hosts.gather(interrupts.terminated.is_set())):
                 raise Preempted(f"Stopped by SIGTERM. The {what} so far are cached. Run the same command to continue.")
 
 

@@ -1,1 +1,1 @@
-"""Files, buckets and the model hub."""
+"""Reads and writes files. Read `files`, then `buckets`, which it uses. `hub` and `spreadsheet` are independent."""

@@ -1,4 +1,4 @@
-"""Paths in a bucket, which raise the same errors as paths on a disk, and local folders for transfers."""
+"""Provides paths in a bucket, which raise the same errors as paths on a disk, and local folders for transfers."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ class BucketPath(gpath.PosixGPath):
         return self.exists() and self._ask("info")["type"] == "directory"
 
     def iterdir(self) -> Iterator[Self]:
-        return (path for path in self._paths(self._ask("ls", detail=False)) if path != self)
+        return (self / name for name in self._names("ls"))
 
     def read_bytes(self) -> bytes:
         return self._ask("cat_file")
@@ -60,9 +60,10 @@ class BucketPath(gpath.PosixGPath):
     def rmtree(self, missing_ok: bool = False) -> None:
         list(parallel.map_in_threads(lambda name: (self / name).unlink(), files_in(self)))
 
-    def _paths(self, names: list[str]) -> Iterator[Self]:
-        scheme = str(self).partition("://")[0]
-        return (type(self)(f"{scheme}://{name}") for name in names)
+    def _names(self, method: str) -> list[str]:
+        """Lists the entries below this folder with the client's `ls` or `find`, by their relative paths."""
+        prefix = str(self).partition("://")[2] + "/"
+        return [name[len(prefix) :] for name in self._ask(method, detail=False) if name[len(prefix) :]]
 
     def _ask(self, method: str, *args: Any, **options: Any) -> Any:
         """Calls the client, which retries by itself. A transient failure is a ConnectionError, any other an OSError."""
@@ -106,8 +107,7 @@ def path(named: PathLike) -> epath.Path:
 def files_in(folder: epath.Path) -> list[str]:
     """Lists the files at any depth, by their paths relative to `folder`."""
     if isinstance(folder, BucketPath):
-        found = folder._paths([name for name in folder._ask("find") if not name.endswith("/")])
-        return sorted(str(file).removeprefix(f"{folder}/") for file in found)
+        return sorted(name for name in folder._names("find") if not name.endswith("/"))
     names = []
     for name in sorted(os.listdir(folder)):  # Unlike os.walk, this raises an error for a folder that it cannot list.
         names += [f"{name}/{inner}" for inner in files_in(folder / name)] if (folder / name).is_dir() else [name]

@@ -1,4 +1,4 @@
-"""Listing, writing and locking files, on a disk or in a bucket. A crash leaves either the old content or the new."""
+"""Lists, writes and locks files, on a disk or in a bucket. A crash leaves either the old content or the new."""
 
 import contextlib
 import fnmatch
@@ -48,7 +48,7 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     if is_bucket(path):
         buckets.path(path).write_bytes(content)
         return
-    make_folder(path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "wb") as file:
@@ -59,14 +59,6 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
-
-
-def make_folder(folder: epath.Path) -> None:
-    """Creates a local folder and its parents, so that they survive a power cut."""
-    missing = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in missing:
-        sync(path.parent)
 
 
 def sync(path: epath.Path, *, recursive: bool = False) -> None:
@@ -88,10 +80,11 @@ def filling(folder: epath.Path) -> Iterator[epath.Path]:
             yield alias
             buckets.copy_folder(local, folder)
     else:
-        make_folder(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         with plain_alias(folder) as alias:
             yield alias
         sync(folder, recursive=True)
+        sync(folder.parent)
 
 
 def write_json(path: epath.Path, value: Any) -> None:
@@ -133,7 +126,7 @@ def locked(path: epath.Path, *, busy: str | None = None) -> Iterator[None]:
     if is_bucket(path):  # Buckets have no locks.
         yield
         return
-    make_folder(path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(str(path)).acquire(blocking=busy is None)
     except filelock.Timeout:

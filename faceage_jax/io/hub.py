@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from faceage_jax import errors
 from faceage_jax.errors import Unavailable, UserError
+from faceage_jax.runtime.library_call import unlogged
 
 WEIGHTS = "model.safetensors"
 
@@ -26,7 +27,7 @@ def download(repo: str, filename: str, *, remedy: str, revision: str | None = No
     from huggingface_hub import hf_hub_download  # Imported here, because most commands never use the Hub.
 
     try:
-        with errors.unlogged("huggingface_hub"):  # The client retries most failures, with a warning for each.
+        with unlogged("huggingface_hub"):  # The client retries most failures, with a warning for each.
             return Path(hf_hub_download(repo, filename, revision=revision))
     except (TypeError, AttributeError, NameError):
         raise

@@ -1,1 +1,1 @@
-"""The process that a command runs in: its memory, threads, compiler options and errors."""
+"""Sets up the process. Read `library_call` first. `xla`, `allocator` and `parallel` are independent."""

@@ -3,15 +3,17 @@
 An error that the user's own code raises, such as a callback or a config file, is passed on unchanged.
 """
 
+import collections
 import contextlib
+import functools
 import logging
 import re
 import runpy
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
-from faceage_jax import errors
 from faceage_jax.errors import Unavailable, UserError, first_line
 
 _FROM_USER_CODE = "This error was raised by your own code, which faceage-jax called."
@@ -22,11 +24,13 @@ _LOST_HOST = re.compile(
 )
 _OUT_OF_MEMORY = re.compile(r"([A-Z_]+: .*)?RESOURCE_EXHAUSTED: |[A-Z_]+: .*Out of memory", re.DOTALL)
 
+Change = Callable[..., contextlib.AbstractContextManager[object]]
+
 
 @contextlib.contextmanager
 def library_call() -> Iterator[None]:
     """Turns a failure of the environment into a `UserError`, and leaves the caller's logging as it was."""
-    with errors.unlogged("absl"), errors.unlogged("gcsfs"), _root_logger_kept():
+    with unlogged("absl"), unlogged("gcsfs"), _root_logger_kept():
         try:
             yield
         except Exception as error:
@@ -54,7 +58,41 @@ def run_user_file(path: str) -> dict[str, Any]:
         return runpy.run_path(path)
 
 
-@errors.shared
+def shared(change: Change) -> Change:
+    """Lets overlapping calls share a temporary change to the process. The first makes it, and the last undoes it."""
+    lock, users = threading.Lock(), collections.Counter[Hashable]()
+    undo = collections.defaultdict[Hashable, contextlib.ExitStack](contextlib.ExitStack)
+
+    @functools.wraps(change)
+    @contextlib.contextmanager
+    def use(*args: Hashable) -> Iterator[None]:
+        with lock:
+            if not users[args]:
+                undo[args].enter_context(change(*args))
+            users[args] += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users[args] -= 1
+                if not users[args]:
+                    undo[args].close()
+
+    return use
+
+
+@shared
+@contextlib.contextmanager
+def unlogged(name: str) -> Iterator[None]:
+    """Silences a library that logs the errors that it also raises."""
+    logger = logging.getLogger(name)
+    with contextlib.ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@shared
 @contextlib.contextmanager
 def _root_logger_kept() -> Iterator[None]:
     """Stops absl from configuring a root logger that has no handler."""

@@ -1,4 +1,4 @@
-"""How what an earlier release stored is read today. Nothing is rewritten on disk.
+"""Reads the runs that earlier releases stored. Nothing is rewritten on disk.
 
 A new config field or a changed default needs no new version, since a run's config is loaded as it was stored.
 """
@@ -28,7 +28,7 @@ _CHANGED_AFTER_FIRST_TUNED_RECIPE = (
 
 
 def run_record(stored: dict[str, Any]) -> dict[str, Any]:
-    """A workdir's config.json, as version 5 would hold it.
+    """Returns a workdir's config.json as version 5 would hold it.
 
     Up to version 4 it did not say which fields the user had set. So all count as the user's, except those that are
     known to have been defaults.
@@ -62,19 +62,19 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _source_digest(kind: str, part: dict[str, Any]) -> str:
-    """Up to version 4, a user's part was known by its bytecode."""
+    """Returns the source digest of a user's part, which up to version 4 was identified by its bytecode."""
     digest, spec = part.get("(code)", ""), registry.specs(kind).get(part["name"])
     return code_digest(spec) if digest and spec and digest == code_digest(spec, from_source=False) else digest
 
 
 def teacher_settings(model_record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A teacher's architecture and alignment as stored, with the fields that a model of version 1 lacks."""
+    """Returns a teacher's architecture and alignment as stored, with the fields that a model of version 1 lacks."""
     later = {"median": False, "train_blocks": None, "shift": 0.0}
     return later | model_record["architecture"], model_record["alignment"]
 
 
 def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol | None:
-    """The folds of a run of version 1, which stored no split. It knew no near-copies, and fewer spellings of an id."""
+    """Rebuilds the folds of version 1, which stored no split. It knew no near-copies, and fewer spellings of an id."""
     if record.get("format_version") != 1:
         return None
 
@@ -95,5 +95,5 @@ def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol
 
 
 def checkpoint_tree(step_folder: epath.Path, item: str) -> epath.Path:
-    """Version 1 wrote the tree straight into the step's folder."""
+    """Returns the folder of a checkpoint's tree. Version 1 wrote it straight into the step's folder."""
     return step_folder / item if (step_folder / item).exists() else step_folder

@@ -1,1 +1,5 @@
-"""Fitting weights: the objective, the step, the loop and its checkpoints."""
+"""Fits a model's weights.
+
+Read `step` and `optimizer`, then `loop`. The loop uses `checkpoints`, `selection`, and `monitor` with its `events`.
+`teacher` computes the soft targets for distillation.
+"""

@@ -8,11 +8,10 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
 
 from etils import epath
 from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto import event_pb2, summary_pb2
+from tensorboardX.proto import event_pb2
 
 from faceage_jax.io import buckets, files
 
@@ -24,7 +23,13 @@ log = logging.getLogger(__name__)
 class Events:
     def __init__(self, workdir: epath.Path, first_step: int) -> None:
         self._open = contextlib.ExitStack()
-        folder = self._open.enter_context(_mirrored(workdir)) if files.is_bucket(workdir) else workdir
+        folder = workdir
+        if files.is_bucket(workdir):
+            folder, done = self._open.enter_context(buckets.staging()), threading.Event()
+            uploader = threading.Thread(target=_upload_until, args=(done, folder, workdir), daemon=True)
+            uploader.start()
+            self._open.callback(uploader.join)
+            self._open.callback(done.set)
         folder.mkdir(parents=True, exist_ok=True)
         self._writer: EventsWriter | None = EventsWriter(str(folder / "events"))
         # This tells TensorBoard to drop what an earlier attempt logged after the checkpoint.
@@ -32,7 +37,7 @@ class Events:
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         entries = [{"tag": name, "simple_value": value} for name, value in values.items()]
-        self._write(step, summary=summary_pb2.Summary(value=entries))
+        self._write(step, summary={"value": entries})
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -51,25 +56,12 @@ class Events:
                 self.close()
 
 
-@contextlib.contextmanager
-def _mirrored(workdir: epath.Path) -> Iterator[epath.Path]:
-    """Yields a local folder. A background thread uploads its files at intervals and at the end."""
-    done = threading.Event()
-
-    def upload_until_done(local: epath.Path) -> None:
-        last = False
-        while not last:
-            last = done.wait(_SECONDS_BETWEEN_UPLOADS)
-            try:
-                buckets.copy_folder(local, workdir)
-            except OSError as error:
-                log.warning("TensorBoard events could not be uploaded (%s). Training continues.", error)
-
-    with buckets.staging() as local:
-        uploader = threading.Thread(target=upload_until_done, args=[local], daemon=True)
-        uploader.start()
+def _upload_until(done: threading.Event, local: epath.Path, workdir: epath.Path) -> None:
+    """Uploads the files in `local` at intervals, and once more when `done` is set."""
+    last = False
+    while not last:
+        last = done.wait(_SECONDS_BETWEEN_UPLOADS)
         try:
-            yield local
-        finally:
-            done.set()
-            uploader.join()
+            buckets.copy_folder(local, workdir)
+        except OSError as error:
+            log.warning("TensorBoard events could not be uploaded (%s). Training continues.", error)

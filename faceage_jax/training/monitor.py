@@ -5,17 +5,16 @@ import datetime
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
 from etils import epath
 from ml_collections import ConfigDict
 
+from faceage_jax.data.pipeline import Batch
 from faceage_jax.distributed import hosts
 from faceage_jax.runtime.library_call import calling_user_code
 from faceage_jax.training.events import Events
 
-Item = TypeVar("Item")
 Callback = Callable[[int, dict[str, float]], object]  # Receives a step and its scalars.
 
 _SECONDS_BETWEEN_LINES = 30
@@ -51,7 +50,7 @@ class Monitor:
         yield
         self._seconds[activity] += time.monotonic() - start
 
-    def timed_input(self, batches: Iterator[Item]) -> Iterator[tuple[int, Item]]:
+    def timed_input(self, batches: Iterator[Batch]) -> Iterator[tuple[int, Batch]]:
         for step in self._steps:
             if self._profiled and step == self._profiled.start:
                 self._trace.enter_context(jax.profiler.trace(str(self._workdir)))

@@ -1,1 +1,1 @@
-"""Comparing finished runs."""
+"""Compares finished runs. Read `finished_run`, which reads one run, and then `compare`."""

@@ -1,1 +1,5 @@
-"""Running a plan: training, scoring, pooling folds and calibrating."""
+"""Runs a plan, or applies a trained model to another data set.
+
+Read `one_run`, then `fold_results`, then `all_folds`. `score_model` and `recalibrate` need no plan. `ood_check` fits
+and applies the out-of-distribution check for all of them.
+"""

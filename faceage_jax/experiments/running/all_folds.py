@@ -40,7 +40,7 @@ def evaluate(plan: Plan, chosen: str | None, workdir: epath.Path, callback: Call
     dry_run.warn_of_days(plan, folds)
     workdirs.claim(workdir, plan.identity("every"), lambda: {"config": plan.config.to_dict()})
     for fold, folder in folds.items():
-        if any(hosts.gather(interrupts.is_terminated())):
+        if any(hosts.gather(interrupts.terminated.is_set())):
             raise Preempted(f"Stopped by SIGTERM before fold {fold}. Run the same command to continue.")
         if one_run.run_fold(plan, fold, folder, labelled(callback, fold=fold), report=False) is None:
             log.info("Fold %d is being run by another job.", fold)

@@ -81,12 +81,13 @@ class FoldResults:
         if len(test):
             predictions = Predictions.of(plan.dataset, test, estimate, model.calibration, model.scale, self.fold)
         with files.parsing(self.workdir / results.METRICS):
-            run, record = plan.description() | old["run"], results.FoldRecord(**old["folds"][0])
+            stored_run, record = old["run"], results.FoldRecord(**old["folds"][0])
+        metrics = old | self._compose(plan.description() | stored_run, predictions, record.under(model.calibration))
 
         def save() -> dict[str, Any]:
             if stored := estimates_file.read(self.workdir):
                 estimates_file.write(self.workdir, Estimates(test, *estimate, *stored[3:]))
-            return self._save(old | self._compose(run, predictions, record.under(model.calibration)), predictions)
+            return self._save(metrics, predictions)
 
         return hosts.on_lead(save)
 

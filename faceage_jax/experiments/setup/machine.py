@@ -1,4 +1,4 @@
-"""The devices that a run is for, and the defaults that follow from them: the batch, and the input processes."""
+"""Describes the devices that a run is for, and chooses the batch and the input processes that suit them."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ _MIN_STEPS = 1000  # A shorter run would lose more accuracy than the time is wor
 _MAX_DEVICES = 1024
 
 _PROCESSES_PER_DEVICE = 6  # Each makes about 1,000 images a second at 224 px.
-_WORTH_PROCESSES = 200_000  # Images for one host. Threads make fewer in about the time that processes take to start.
+_WORTH_PROCESSES = 200_000  # Images for one host. For fewer, starting the processes takes too long.
 _FILES_PER_PROCESS, _FILES_PER_DEVICE = 16, 128  # File descriptors. NCCL and CUDA need the second.
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Machine:
         return f"{self.devices} x {kind} on {wording.count_of(math.ceil(self.devices / self.local_devices), 'host')}"
 
     def flops_per_second(self, compute: Compute) -> float:
-        """The peak rate of one device: the maker's figure, or else that of a large matrix product here."""
+        """Returns one device's peak rate. It is the maker's figure, or is measured with a large matrix product."""
         dtype = "float32" if compute.name == "float32" else "bfloat16"
         if self.described:
             return self.described.float32_flops if dtype == "float32" else self.described.bfloat16_flops
@@ -83,7 +83,7 @@ class Machine:
         return 2 * len(matrix) ** 3 / min(seconds) / sharing_cores
 
     def batch_sizes(self, config: ConfigDict, count_photos: Callable[[], int]) -> list[int]:
-        """The batches to try, largest first: the recipe's, rounded up to divide over the devices, and its doubles."""
+        """Lists the batches to try, largest first. They are doubles of the recipe's, rounded up for the devices."""
         if config.recipe != "tuned" or "batch" in config.set_by_user:
             return [config.batch]
         multiple = self.devices * config.runtime.accumulate
@@ -96,7 +96,7 @@ class Machine:
 
 
 def input_processes(config: ConfigDict, images: int) -> int:
-    """How many processes load the input of a run over so many `images`. With 0, threads load it."""
+    """Chooses how many processes load a run's `images`. With 0, threads load them."""
     machine, wanted = Machine.here(), config.runtime.input_processes
     share = machine.local_devices / machine.devices
     if wanted is None:

@@ -10,8 +10,6 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from faceage_jax.ages import AgeScale
-from faceage_jax.data.augment import Augmentation
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
@@ -20,7 +18,7 @@ from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.experiments.setup.identity import differences, settings_of
 from faceage_jax.experiments.setup.load_config import load_config, refuse_ignored_fields, resumed_config, settings_in
 from faceage_jax.experiments.setup.machine import Machine
-from faceage_jax.experiments.setup.plan import Plan, make_plan, open_sets, steps_of
+from faceage_jax.experiments.setup.plan import Plan, make_plan, open_sets
 from faceage_jax.io.buckets import PathLike
 from faceage_jax.models.heads.prior import check_captions
 from faceage_jax.runtime import xla
@@ -29,14 +27,28 @@ log = logging.getLogger(__name__)
 
 
 class Request:
-    """The config that a command asks for. Every host must call its methods in the same order."""
+    """Holds the config that a command asks for. Every host must call its methods in the same order."""
 
     def __init__(self, named: PathLike, overrides: Mapping[str, Any] | None, data: epath.Path) -> None:
         self._load, self._data = functools.partial(load_config, os.fspath(named), overrides), data
         self._given = settings_in(os.fspath(named), overrides)
         self.config = hosts.together(self._load)
-        Augmentation(**self.config.augment)  # These two check their fields, before any data is read.
-        steps_of(self.config, AgeScale())
+
+    @contextlib.contextmanager
+    def planned(self, workdir: PathLike | None, every_fold: bool = False) -> Iterator[tuple[Plan, epath.Path]]:
+        """Yields the plan of a stored or a new run, and its workdir.
+
+        Only host 0 looks at the workdir. If each host did, they could see different states and wait for each other.
+        """
+        fold = "every" if every_fold else self.config.fold
+        with xla.compilation_cache(self.config.runtime.compilation_cache):
+            if found := self._in_workdir(workdir) if workdir else self._in_default_workdir(fold):
+                if changes := differences(settings_of(self.config.to_dict()), settings_of(found[0].config.to_dict())):
+                    log.info("This run keeps the settings that it began with (default -> its own): %s.", changes)
+                yield found
+            else:
+                plan = self.new_run(Machine.here())
+                yield plan, workdirs.choose(workdir, plan.config.name, plan.dataset.name, plan.identity(fold))
 
     def new_run(self, machine: Machine) -> Plan:
         """Plans a new run. Unless the user sets the batch, it takes the largest one that fits in memory."""
@@ -49,7 +61,7 @@ class Request:
                 break
         return plan
 
-    def in_workdir(self, named: PathLike) -> tuple[Plan, epath.Path] | None:
+    def _in_workdir(self, named: PathLike) -> tuple[Plan, epath.Path] | None:
         """Loads the run that is stored in a workdir, if there is one."""
         if not (record := hosts.on_lead(lambda: workdirs.stored_record(named))):
             return None
@@ -57,7 +69,7 @@ class Request:
             raise UserError(f"{named} holds another run: the score of a trained model. Choose another --workdir.")
         return make_plan(self._resumed(record), self._data, record), workdirs.resolved(named)
 
-    def in_default_workdir(self, fold: int | str) -> tuple[Plan, epath.Path] | None:
+    def _in_default_workdir(self, fold: int | str) -> tuple[Plan, epath.Path] | None:
         """Finds the run that the same command began, maybe on another machine or under an earlier release."""
         dataset = self._sets[0]
         for folder, record in hosts.on_lead(lambda: workdirs.default_runs(self.config.name, dataset.name)):
@@ -76,28 +88,3 @@ class Request:
     @functools.cached_property
     def _sets(self) -> list[Dataset]:
         return open_sets(self.config, self._data)
-
-
-@contextlib.contextmanager
-def planned(
-    named: PathLike,
-    overrides: Mapping[str, Any] | None,
-    workdir: PathLike | None,
-    data_root: epath.Path,
-    every_fold: bool = False,
-) -> Iterator[tuple[Plan, epath.Path]]:
-    """Yields the plan of a stored or a new run, and its workdir.
-
-    Only host 0 looks at the workdir. If each host did, they could see different states and wait for each other.
-    """
-    request = Request(named, overrides, data_root)
-    fold = "every" if every_fold else request.config.fold
-    with xla.compilation_cache(request.config.runtime.compilation_cache):
-        if found := request.in_workdir(workdir) if workdir else request.in_default_workdir(fold):
-            plan, folder = found
-            if changes := differences(settings_of(request.config.to_dict()), settings_of(plan.config.to_dict())):
-                log.info("This run keeps the settings that it began with (default -> its own): %s.", changes)
-        else:
-            plan = request.new_run(Machine.here())
-            folder = workdirs.choose(workdir, plan.config.name, plan.dataset.name, plan.identity(fold))
-        yield plan, folder

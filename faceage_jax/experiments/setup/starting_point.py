@@ -1,4 +1,4 @@
-"""A run's initial weights, which are random, published, or those of a trained model."""
+"""Finds a run's initial weights, which are random, published, or those of a trained model."""
 
 import functools
 import logging
@@ -50,7 +50,7 @@ class StartingPoint:
         elif init != "random":
             self.trained = model_folder.load(init)
             self.label, self.digest, self.seen = self.trained.label(init), self.trained.digest, self.trained.seen()
-            _ = self._given
+            _ = self._given  # This checks that the backbone matches.
 
     @functools.cached_property
     def arrays(self) -> Arrays:
@@ -63,9 +63,8 @@ class StartingPoint:
         fresh = mesh.to_host(weights_of(AgeModel(architecture, Compute(), rngs)).merged())
         if not self._file:
             return fresh
-        backbone = pretrained.converted(
-            architecture.backbone, part_of(fresh, "backbone"), self._file[1], bool(self._published)
-        )
+        blank_backbone = part_of(fresh, "backbone")
+        backbone = pretrained.converted(architecture.backbone, blank_backbone, self._file[1], bool(self._published))
         return fresh | {f"backbone.{name}": array for name, array in backbone.items()}
 
     @property
@@ -99,27 +98,23 @@ class StartingPoint:
 
 
 def _weight_file(init: str, architecture: Architecture) -> tuple[str, Path] | None:
-    """The name and path of the file, if `init` names weights for the backbone alone."""
+    """Returns the name and path of the file, if `init` names weights for the backbone alone."""
     published = architecture.backbone.published()
     if init in ("imagenet", "pretrained"):
         if published is None:
-            raise UserError(
-                f"{architecture} has no ImageNet weights or other published ones. Use init=random, or a larger size."
-            )
+            raise UserError(f"{architecture} has no ImageNet weights. Use init=random, or a larger size.")
         init = published.repo
     if init.endswith(".safetensors") and not (buckets.path(init).parent / model_folder.RECORD).exists():
         if not Path(init).is_file():
             raise UserError(f"init names {init}, which does not exist. Check the path.")
         return Path(init).name, Path(init)
-    if (init.startswith("timm/") or (published and init == published.repo)) and not Path(init).exists():
-        remedy = (
-            f"Download model.safetensors from https://huggingface.co/{init} and pass init=PATH, "
-            "or pass init=random to train from scratch."
-        )
-        pinned = published and init == published.repo and published.sha256
-        return init, hub.checked_weights(published) if published and pinned else hub.download(
-            init, hub.WEIGHTS, remedy=remedy
-        )
+    if Path(init).exists():
+        return None
+    if published and init == published.repo and published.sha256:
+        return init, hub.checked_weights(published)
+    if init.startswith("timm/") or (published and init == published.repo):
+        remedy = f"Download {hub.WEIGHTS} from https://huggingface.co/{init} and pass init=PATH, or use init=random."
+        return init, hub.download(init, hub.WEIGHTS, remedy=remedy)
     return None
 
 

@@ -62,7 +62,8 @@ def read_record(workdir: epath.Path) -> dict[str, Any]:
     files.check_format(stored, FORMAT_VERSION, path)
     with files.parsing(path):
         record = run_migrations.run_record(stored)
-        return record if "scored_model" in record["identity"] else with_new_fields(record)
+        is_score = "scored_model" in record["identity"]
+    return record if is_score else with_new_fields(record)
 
 
 def stored_record(named: PathLike) -> dict[str, Any] | None:
