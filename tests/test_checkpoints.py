@@ -41,7 +41,8 @@ def test_a_save_returns_before_the_write_and_later_steps_do_not_reach_it(tmp_pat
         donated, device = device, train(device).block_until_ready()
         host += 1
         history.append(step)
-        assert donated.is_deleted() and str(step) not in names(tmp_path)
+        assert donated.is_deleted()
+        assert str(step) not in names(tmp_path)
         may_write.release(2)
         store.wait()
         arrays, progress = store.restore_newest()

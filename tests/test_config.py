@@ -64,7 +64,8 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(faceage, tmp_path, flags, message):
     status, out, err = faceage("train", *flags, f"--workdir={tmp_path}/run")
-    assert (status, out) == (2, "")
+    assert status == 2, err
+    assert out == ""
     assert message in err.splitlines()[-1]
     assert not (tmp_path / "run").exists()
 
@@ -75,7 +76,9 @@ def test_missing_imagenet_weights_stop_the_run_and_say_how_to_go_on(faceage, mon
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     status, _, err = faceage("train", "--config=abc_swin:size=base")
-    assert (status, "init=PATH" in err, "init=random" in err) == (2, True, True)
+    assert status == 2, err
+    assert "init=PATH" in err
+    assert "init=random" in err
 
 
 def test_help_imports_nothing_heavy():

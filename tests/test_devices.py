@@ -28,7 +28,10 @@ def test_training_does_not_fall_back_on_the_cpu(faceage, tmp_path):
         status, _, errors = faceage("train", "--config=abc_swin", f"--workdir={tmp_path}/run")
     finally:
         jax.config.update("jax_platforms", "cpu")
-    assert (status, errors.count("\n"), "asks for cuda" in errors, os.listdir(tmp_path)) == (2, 1, True, [])
+    assert status == 2, errors
+    assert len(errors.splitlines()) == 1
+    assert "asks for cuda" in errors
+    assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.parametrize(("backend", "count", "kept"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)])
@@ -44,7 +47,8 @@ def test_several_gpu_hosts_all_compile(monkeypatch, tmp_path, backend, count, ke
                 jax.jit(lambda number: number + count)(1.0)
         finally:
             jax.config.update("jax_compilation_cache_dir", before)
-    assert (bool(os.listdir(tmp_path)), jax.config.values["jax_enable_compilation_cache"]) == (kept, True)
+    assert bool(os.listdir(tmp_path)) == kept
+    assert jax.config.values["jax_enable_compilation_cache"]
 
 
 @pytest.mark.parametrize(
@@ -57,14 +61,14 @@ def test_the_users_memory_settings_come_first(monkeypatch, own, preallocate):
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate
 
 
-def test_a_cache_that_cannot_be_written_is_left_out(tmp_path):
+def test_a_cache_that_cannot_be_written_gives_only_a_warning(tmp_path):
     (tmp_path / "file").touch()
     before = jax.config.values["jax_compilation_cache_dir"]
     jax.config.update("jax_compilation_cache_dir", None)
     try:
-        with xla.compilation_cache(str(tmp_path / "file/cache")):
-            assert not jax.config.values["jax_compilation_cache_dir"]
+        with xla.compilation_cache(str(tmp_path / "file/cache")), pytest.warns(UserWarning, match="compilation cache"):
             assert jax.config.values["jax_persistent_cache_enable_xla_caches"] == "none"
+            assert jax.jit(lambda number: number + 41)(1) == 42
     finally:
         jax.config.update("jax_compilation_cache_dir", before)
 

@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 from etils import epath
 from hypothesis import strategies as st
-from support import snapshot, write_photo_table
+from support import CA_XTREE, save_face, snapshot, write_photo_table
 
 from faceage_jax import UserError, cli
 from faceage_jax.io import buckets, files
@@ -75,6 +75,7 @@ def every_command(name):
         ("prepare", "csv", f"{name}/others.csv", "--align=none", data),
         ("train", f"{config},init=random", f"--workdir=run/{name}", *rest),
         ("train", f"{config},init=run/{name},seed=0-1", f"--workdir=seeds/{name}", *rest),
+        ("plan", f"{config},init=random,teacher=run/{name}", *rest),
         ("evaluate", f"{config},init=random,protocol=kfold", "--folds=0", f"--workdir=folds/{name}", *rest),
         ("evaluate", model, "--dataset=others", f"--workdir=score/{name}", data),
         ("calibrate", model, "--dataset=others", f"--out=calibrated/{name}", data),
@@ -92,6 +93,28 @@ def neighbour(tmp_path_factory):
         for command in every_command("try1")[:-1]:
             assert cli.run(command) == 0, command
     return folder
+
+
+@pytest.mark.skipif(not os.environ.get("FACEAGE_DETECTOR"), reason="FACEAGE_DETECTOR names no YuNet file")
+def test_the_detectors_path_is_taken_literally(faceage, tmp_path):
+    shutil.copy(os.environ["FACEAGE_DETECTOR"], tmp_path / "try1.onnx")
+    command = "prepare", "csv", write_photo_table(tmp_path, people=1, each=1), f"--detector={tmp_path}/try[1].onnx"
+    status, _, err = faceage(*command, f"--data_dir={tmp_path}/data")
+    assert status == 2, err
+    assert "try[1].onnx" in err
+
+    (tmp_path / "try1.onnx").rename(tmp_path / "try[1].onnx")
+    status, _, err = faceage(*command, f"--data_dir={tmp_path}/data")
+    assert status == 0, err
+
+
+def test_the_folder_for_explanations_is_taken_literally(demo_run, faceage, tmp_path):
+    (tmp_path / "try1").mkdir()
+    model, photo = demo_run(CA_XTREE), save_face(tmp_path / "photo.jpg")
+    status, _, err = faceage("predict", f"--model={model}", photo, f"--explain={tmp_path}/try[1]")
+    assert status == 0, err
+    assert os.listdir(tmp_path / "try[1]")
+    assert not os.listdir(tmp_path / "try1")
 
 
 def odd_name(seed):

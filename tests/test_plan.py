@@ -69,7 +69,8 @@ def test_a_run_that_does_not_fit_gets_settings_that_do(faceage, monkeypatch, mem
 )
 def test_a_mistake_gets_one_message(faceage, flags, message):
     status, out, err = faceage("plan", f"--config={CA_XTREE}", *flags)
-    assert (status, out) == (2, "")
+    assert status == 2, err
+    assert out == ""
     assert message in err.splitlines()[-1]
 
 

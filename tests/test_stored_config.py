@@ -112,4 +112,5 @@ def test_only_host_0_looks_at_the_workdir(half_done, monkeypatch):
     monkeypatch.setattr(workdirs, "read_record", lambda _: 1 / 0)
     for named in (half_done, None):
         with resolve.Request(CONFIG, OVERRIDES, data_root()).planned(named) as (plan, folder):
-            assert (plan.config.batch, str(folder)) == (64, str(half_done))
+            assert plan.config.batch == 64
+            assert str(folder) == str(half_done)
