@@ -1,4 +1,4 @@
-"""ABC-Swin: Shi et al., 2023, doi 10.3389/fnins.2023.1136934.
+"""Trains ABC-Swin (Shi et al., 2023, doi 10.3389/fnins.2023.1136934).
 
     python -m faceage_jax.main --config=configs/abc_swin.py
     faceage train --config=abc_swin:dataset=utkface_holdout,also=utkface,teacher=MODEL,size=tiny,res=112,epochs=4

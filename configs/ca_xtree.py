@@ -1,4 +1,4 @@
-"""CA-XTree: Lu et al., 2022, doi 10.1155/2022/4155461.
+"""Trains CA-XTree (Lu et al., 2022, doi 10.1155/2022/4155461).
 
     python -m faceage_jax.main --config=configs/ca_xtree.py
     faceage train --config=ca_xtree:dataset=utkface_holdout,also=utkface,teacher=MODEL,res=112,epochs=4

@@ -1,4 +1,4 @@
-"""A small head on SigLIP's frozen vision tower (Zhai et al., 2023): accurate after seconds of training.
+"""Trains a small head on SigLIP's frozen vision tower (Zhai et al., 2023), which takes seconds.
 
     faceage train --config=siglip:dataset=mine,init=builtin    # adapts the built-in model
     faceage train --config=siglip:dataset=mine                 # starts from weights that saw no face data

@@ -1,4 +1,4 @@
-"""The public functions that train, evaluate, plan and calibrate. The commands of the same names call them."""
+"""Defines the public functions to train, evaluate, plan and calibrate. The commands of the same names call them."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""The `faceage` command. It imports only the chosen subcommand, runs it, and sets the exit status."""
+"""Runs the `faceage` command. It imports only the chosen subcommand, runs it, and sets the exit status."""
 
 import importlib
 import io

@@ -190,8 +190,7 @@ def make_plan(
         sets[: len(kinds)] = (
             dataclasses.replace(one, hash_kinds=tuple(own)) for one, own in zip(sets, kinds, strict=False)
         )
-    dataset, *also = sets
-    return hosts.together(lambda: _with_data(config, dataset, also, machine.platform, stored or {}))
+    return hosts.together(lambda: _with_data(config, sets[0], sets[1:], machine.platform, stored or {}))
 
 
 def open_sets(config: ConfigDict, data_root: epath.Path) -> list[Dataset]:

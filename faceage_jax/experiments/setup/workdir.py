@@ -89,7 +89,7 @@ def claim(workdir: epath.Path, identity: dict[str, Any], record: Callable[[], di
     for host, other in enumerate(others, start=1):
         if changes := differences(first, other):
             raise UserError(f"Hosts 0 and {host} differ in their data or config: {changes}. Give all hosts the same.")
-    hosts.on_lead(lambda: holds_run(workdir) or _write_record(workdir, identity, record()))
+    hosts.on_lead(lambda: None if holds_run(workdir) else _write_record(workdir, identity, record()))
     hosts.on_lead(lambda: check_same_run(workdir, identity))
     if jax.process_count() > 1:
         _check_shared(workdir)
