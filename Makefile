@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	.venv/bin/python -m faceage_jax.main --config=configs/abc_swin.py
 
 test: $(INSTALLED)
-	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile
+	.venv/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 # This needs JAX's CUDA plugin, which is large, so it has an environment of its own. It needs no GPU.
 test-gpu-compile: $(CUDA_VENV)/installed

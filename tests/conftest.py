@@ -9,9 +9,11 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import filelock
+import forked
 import hypothesis
 import jax
 import pytest
+from matplotlib.figure import Figure
 
 from faceage_jax import cli
 from faceage_jax.io import files
@@ -23,8 +25,16 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(50_000)  # Tracing makes so many objects that the default threshold slows it down.
 
+# These run first, so that the workers end on short files and finish together.
+SLOW_FILES = {f"test_{name}" for name in ("bucket", "cluster", "evaluate", "formats", "step", "training", "video")}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "charts: renders the report's charts")
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
     if not os.environ.get("FACEAGE_LONG_TESTS"):
         for item in items:
             if item.get_closest_marker("long"):
@@ -55,6 +65,26 @@ def plain_logging():
     """A command's log handler would outlive the captured stream that it writes to."""
     yield
     logging.getLogger("faceage_jax").handlers.clear()
+
+
+@pytest.fixture(autouse=True)
+def unrendered_charts(request, monkeypatch):
+    """Rendering its charts is most of a small run's time. Unless a test is marked `charts`, they are only plotted."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
+
+@pytest.fixture(scope="module")
+def fork(tmp_path_factory):
+    """`forked.start`. It ends any process that a failing test leaves behind."""
+    started, logs = [], tmp_path_factory.mktemp("logs")
+
+    def fork(*arguments, **options):
+        started.extend(processes := forked.start(*arguments, **options, logs=logs))
+        return processes
+
+    yield fork
+    forked.kill(started)
 
 
 @pytest.fixture(scope="session")

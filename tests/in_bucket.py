@@ -21,7 +21,6 @@ import pytest
 from stand_in_bucket import Bucket
 from support import save_face, write_photo_table
 
-from faceage_jax import cli
 from faceage_jax.data import dataset, demo, shards, storage
 from faceage_jax.errors import UserError
 from faceage_jax.io import buckets, files
@@ -50,15 +49,6 @@ def bucket(server, monkeypatch, tmp_path):
     return server
 
 
-@pytest.fixture
-def faceage(capsys):
-    def run(*argv):
-        capsys.readouterr()
-        return cli.run(list(map(str, argv))), *capsys.readouterr()
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     return write_photo_table(tmp_path_factory.mktemp("photos"), people=30, each=3, fold=lambda person: person % 3)
@@ -76,14 +66,14 @@ def requests(bucket, pattern):
     return [entry for entry in bucket.log if re.match(pattern, entry)]
 
 
-def hiccups(bucket, *patterns):
+def fail_briefly(bucket, *patterns):
     for pattern in patterns:
         for status in (429, 503):
             bucket.fail(pattern, status)
 
 
 def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, tmp_path):
-    hiccups(bucket, "write .*array_record", "write .*dataset.json")
+    fail_briefly(bucket, "write .*array_record", "write .*dataset.json")
     status, _, err = faceage(*prepare(table))
     assert status == 0, err
     assert requests(bucket, "write")[-1] == "write data/photos/dataset.json"
@@ -97,10 +87,13 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
             pass
         process.kill()
     stuck.release.set()
-    assert bucket.names("run/checkpoints/4/") and "run/checkpoints/4/commit_success.txt" not in bucket.objects
+    assert bucket.names("run/checkpoints/4/")
+    assert "run/checkpoints/4/commit_success.txt" not in bucket.objects
     assert len(requests(bucket, FACES)) == 2  # The one shard, refused and then sent, for two epochs.
 
-    hiccups(bucket, "read run/checkpoints/2/", "list run/checkpoints", "write run/checkpoints/6/", "write run/model")
+    fail_briefly(
+        bucket, "read run/checkpoints/2/", "list run/checkpoints", "write run/checkpoints/6/", "write run/model"
+    )
     status, _, err = faceage(*train, "--workdir=gs://bucket/run")
     assert status == 0, err
     assert "Removing the unfinished checkpoint of step 4" in err
@@ -110,7 +103,7 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
     assert b"epoch/validation_error" in bucket.objects[bucket.names("run/events.out.tfevents.")[-1]]
     assert not list(buckets.cache().glob("staging-*"))  # Not even the killed run's.
 
-    hiccups(bucket, "read folds/fold_00/metrics.json", "write folds/report.html")
+    fail_briefly(bucket, "read folds/fold_00/metrics.json", "write folds/report.html")
     bucket.fail("write folds/fold_01/events", 403, math.inf)
     status, out, err = faceage("evaluate", *train[1:], "--folds=0,1", "--workdir=gs://bucket/folds")
     assert status == 0, err
@@ -121,7 +114,7 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
         assert bucket.objects[f"run/{name}"] == bucket.objects[f"folds/fold_00/{name}"]
     assert len(requests(bucket, FACES)) == 2
 
-    hiccups(bucket, "read run/model/model.safetensors")
+    fail_briefly(bucket, "read run/model/model.safetensors")
     photo = save_face(tmp_path / "photo.jpg")
     status, out, err = faceage("predict", "--model=gs://bucket/run", "--format=csv", photo)
     assert status == 0, err
@@ -131,12 +124,13 @@ def test_prepare_train_kill_resume_evaluate_and_predict(bucket, faceage, table, 
 
 
 @pytest.mark.parametrize(("reply", "expected"), [(403, 2), (401, 2), (429, 69), (503, 69), (None, 69)])
-def test_a_lasting_failure_is_one_message_and_publishes_nothing(bucket, faceage, tmp_path, reply, expected):
+def test_a_permanent_failure_is_one_message_and_publishes_nothing(bucket, faceage, tmp_path, reply, expected):
     bucket.fail("write .*array_record", reply, math.inf).release.set()
     status, _, err = faceage(*prepare(write_photo_table(tmp_path, people=1), "failed"))
     assert status == expected, err
     assert err.splitlines()[-1].startswith("faceage: gs://bucket/data/failed/")
-    assert "Traceback" not in err and not bucket.names("data/failed")
+    assert "Traceback" not in err
+    assert not bucket.names("data/failed")
 
 
 @pytest.mark.parametrize(
@@ -155,19 +149,21 @@ def test_the_demo_is_drawn_into_a_bucket(monkeypatch):
     assert np.abs(shards.FaceSource(drawn.shards)[7] - demo.draw_face(drawn.rows[7].age, 1, 7).astype(int)).mean() < 2
 
 
-def test_the_cache_is_filled_once_checked_mended_and_private(bucket, faceage, tmp_path):
+def test_the_cache_is_filled_once_checked_repaired_and_private(bucket, faceage, tmp_path):
     table = write_photo_table(tmp_path, people=2)
     faceage(*prepare(table, "few"))
     with ThreadPoolExecutor(2) as jobs:
         first, second = (job.shards for job in jobs.map(opened, ["few"] * 2))
     (shard,), fetches = first.glob("*/*/*array_record*"), "read data/few/.*array_record"
-    assert (first, len(requests(bucket, fetches))) == (second, 1)
+    assert first == second
+    assert len(requests(bucket, fetches)) == 1
     assert stat.S_IMODE(os.stat(first.parent.parent).st_mode) == 0o700
 
     sound = shard.read_bytes()
     shard.write_bytes(sound[::-1])
     opened("few")
-    assert (shard.read_bytes(), len(requests(bucket, fetches))) == (sound, 2)
+    assert shard.read_bytes() == sound
+    assert len(requests(bucket, fetches)) == 2
 
     (name,) = (name for name in bucket.names("data/few") if "array_record" in name)
     bucket.objects[name] = sound[::-1]
@@ -182,7 +178,8 @@ def test_a_set_of_format_1_is_read_from_a_bucket(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "format_1.tar.xz", tmp_path, filter="data")
     buckets.copy_folder(buckets.path(tmp_path / "data/old"), buckets.path("gs://bucket/data/old"))
     here, there = storage.open_dataset("old", buckets.path(tmp_path / "data")), opened("old")
-    assert (there.rows, there.fingerprint) == (here.rows, here.fingerprint)
+    assert there.rows == here.rows
+    assert there.fingerprint == here.fingerprint
     assert (shards.FaceSource(there.shards)[3] == shards.FaceSource(here.shards)[3]).all()
 
 
@@ -203,12 +200,13 @@ def saved(name, *steps):
 
 
 @pytest.mark.parametrize(("reply", "expected"), [(403, 2), (503, 69)])
-def test_a_checkpoint_out_of_reach_is_not_damaged(bucket, reply, expected):
+def test_an_unreachable_checkpoint_is_not_damaged(bucket, reply, expected):
     checkpoints, before = saved(f"reach{reply}", 1, 2), dict(bucket.objects)
     fault = bucket.fail(f"read reach{reply}/2/", reply, math.inf)
     with pytest.raises(UserError) as raised, library_call():
         checkpoints.restore_newest()
-    assert (raised.value.exit_status, bucket.objects) == (expected, before)
+    assert raised.value.exit_status == expected
+    assert bucket.objects == before
     fault.times = 0
     assert checkpoints.restore_newest().progress == {"step": 2}
 

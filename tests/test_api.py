@@ -9,13 +9,11 @@ import subprocess
 import sys
 
 import pytest
-from support import metrics_of, write_photo_table
+from support import FROZEN, metrics_of, write_photo_table
 
 import faceage_jax
 from faceage_jax import UserError
 from faceage_jax.runtime.library_call import library_call
-
-FROZEN = "siglip:res=32,epochs=2"
 
 # As in a notebook: inside a running event loop, and more than once.
 SCRIPT = """

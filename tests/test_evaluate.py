@@ -60,7 +60,8 @@ def lopo(folk, tmp_path_factory):
 
 def test_jobs_add_up_and_a_partial_result_says_so(lopo):
     workdir, _, (partial, partial_report, fold_stat), _ = lopo
-    assert partial["partial"] and "partial result" in partial_report
+    assert partial["partial"]
+    assert "partial result" in partial_report
     assert partial["covers"].startswith("2 of 8 folds, 2 people, 46 images")
     assert (workdir / "fold_03/metrics.json").stat().st_mtime_ns == fold_stat.st_mtime_ns
 
@@ -95,7 +96,8 @@ def test_pooling_is_whole_whatever_became_of_a_folds_files(lopo, faceage, tmp_pa
 
 def test_the_report_stands_alone_and_holds_no_faces(lopo):
     report = (lopo[0] / "report.html").read_text()
-    assert "<script" not in report and "&lt;script&gt;" in report
+    assert "<script" not in report
+    assert "&lt;script&gt;" in report
     assert set(re.findall(r'(?:src|href)="([^,]*),', report)) == {"data:image/svg+xml;base64"}
     assert ".jpg" not in report
     for title in (
@@ -121,11 +123,11 @@ def test_faces_on_request_and_a_fold_that_another_job_holds(lopo, faceage, tmp_p
 def test_folds_of_another_config_are_never_pooled(lopo, faceage, tmp_path):
     workdir = shutil.copytree(lopo[0], tmp_path / "copy")
     record = json.loads((path := workdir / "fold_05/config.json").read_text())
-    record["identity"]["epochs"] = 9
+    record["config"]["epochs"] = 9
     path.write_text(json.dumps(record))
     status, _, err = faceage(*lopo[1], f"--workdir={workdir}", "--folds=0")
     assert "epochs: 9 -> 1" in err
-    assert status == 2
+    assert status == 2, err
     assert "folds 0 to 7" in faceage(*lopo[1], "--folds=8")[2]
 
 
@@ -133,7 +135,8 @@ def test_a_random_split_prints_its_leak_and_all_prints_no_test_score(folk, facea
     _, out, _ = faceage("train", f"--config={folk},protocol=random", f"--workdir={tmp_path}/random")
     assert f"leaked: {metrics_of(tmp_path / 'random')['test']['leaked_share']:.1%}" in out
     _, out, _ = faceage("train", f"--config={folk},protocol=all", f"--workdir={tmp_path}/all")
-    assert "No test score" in out and "test" not in metrics_of(tmp_path / "all")
+    assert "No test score" in out
+    assert "test" not in metrics_of(tmp_path / "all")
 
 
 def test_what_a_model_trained_on_stays_out_of_later_scores(lopo, faceage, tmp_path):
@@ -150,11 +153,14 @@ def test_what_a_model_trained_on_stays_out_of_later_scores(lopo, faceage, tmp_pa
 
     score = "evaluate", f"--model={source}", "--dataset=later"
     _, out, _ = faceage(*score, f"--workdir={tmp_path}/a")
-    assert "6 photos of 2 people" in out and "3 photos by their subject ids alone" in out and "--unrelated_ids" in out
+    assert "6 photos of 2 people" in out
+    assert "3 photos by their subject ids alone" in out
+    assert "--unrelated_ids" in out
     faceage(*score, f"--workdir={tmp_path}/b", "--unrelated_ids")
     tune = f"--config={CONFIG},dataset=later,size=nano,init={source}"
     _, out, err = faceage("train", tune, "--config.model.max_age=90", f"--workdir={tmp_path}/c")
-    assert "6 photos of 2 people" in out and "The head keeps what it knows" in err
+    assert "6 photos of 2 people" in out
+    assert "The head keeps what it knows" in err
     assert people("a") == people("c") == people("b") - {"p7"} == {"p8", "p9", "p10", "p11"}
     # The fine-tuned model remembers its parent's people too.
     faceage("evaluate", f"--model={tmp_path}/c", "--dataset=folk", f"--workdir={tmp_path}/d")
@@ -178,25 +184,33 @@ def adience(tmp_path_factory):
     return next(tmp_path.glob("aligned/u/*"))
 
 
-@pytest.mark.parametrize("head", ["softmax", "forest"])
+@pytest.mark.parametrize("head", [pytest.param("softmax", marks=pytest.mark.charts), "forest"])
 def test_the_papers_recipe_trains_adience_as_eight_classes(adience, faceage, tmp_path, head):
     config = f"--config={CA_XTREE},epochs=1,dataset=adience,size=nano,recipe=paper,head={head},train_blocks=0"
     _, out, _ = faceage("evaluate", config, f"--workdir={tmp_path}", "--folds=1,2")
-    assert "one-off" in out and "MAE" not in out and "years" not in out
+    assert "one-off" in out
+    assert "MAE" not in out
+    assert "years" not in out
     assert {row[name] for row in predictions_of(tmp_path) for name in ("age", "predicted_age")} == set(GROUPS)
     assert "Confusion matrix" in (tmp_path / "report.html").read_text()
     (face,) = AgeEstimator.load(tmp_path / "fold_01").predict(adience)
-    assert (face.group, face.age, face.low) == (GROUPS[face.probabilities.argmax()], None, None)
+    assert face.group == GROUPS[face.probabilities.argmax()]
+    assert face.age is None
+    assert face.low is None
 
 
+@pytest.mark.charts
 def test_a_model_in_years_is_trained_and_scored_on_age_groups(adience, demo_run, faceage, tmp_path):
     _, out, _ = faceage("evaluate", f"--model={demo_run(CA_XTREE)}", "--dataset=adience", f"--workdir={tmp_path}/a")
     rows, test = predictions_of(tmp_path / "a"), metrics_of(tmp_path / "a")["test"]
     assert test["exact"] == np.mean([row["age"] == row["predicted_group"] for row in rows]) > 0.15
-    assert "one-off" in out and "MAE" not in out
+    assert "one-off" in out
+    assert "MAE" not in out
     faceage("train", f"--config={CONFIG},dataset=adience,size=nano", f"--workdir={tmp_path}/b")
     (face,) = AgeEstimator.load(tmp_path / "b").predict(adience)
-    assert face.group in GROUPS and face.low <= face.age <= face.high and not face.calibrated
+    assert face.group in GROUPS
+    assert face.low <= face.age <= face.high
+    assert not face.calibrated
 
 
 def test_a_customers_numbers_are_not_a_public_sets_people(demo_run, faceage, tmp_path):
@@ -233,4 +247,5 @@ def test_near_copies_stay_off_two_sides_and_out_of_later_scores(real_data, facea
     scored, tested = (
         {Path(row["path"]).name for row in predictions_of(tmp_path / run)} for run in ("score", "originals")
     )
-    assert tested <= scored and len(scored - tested) <= 2  # Of 32, about 5%.
+    assert tested <= scored
+    assert len(scored - tested) <= 2  # Of 32, about 5%.

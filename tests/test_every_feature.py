@@ -17,7 +17,7 @@ import faceage_jax
 from faceage_jax import cli
 from faceage_jax.faces import video
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.charts]
 
 FOREST = "ca_xtree:dataset=mine,size=nano,res=28,epochs=2,batch=16"
 FROZEN = "siglip:dataset=mine,size=nano,res=32,epochs=2,batch=16,init=random"

@@ -8,7 +8,6 @@ import os
 import random
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -20,9 +19,13 @@ from unittest import mock
 import huggingface_hub
 import jax
 import pytest
-from support import CA_XTREE, save_face, snapshot, write_photo_table
+from forked import finish, signal_at_step_3
+from support import CA_XTREE, FROZEN, save_face, snapshot, write_photo_table
 
-from faceage_jax.commands import cache
+from faceage_jax import cli
+from faceage_jax.commands import cache, train
+from faceage_jax.data_prep import summary
+from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
 from faceage_jax.io import hub
 from faceage_jax.runtime.library_call import library_call
@@ -72,11 +75,6 @@ cli.main(["cache"])
 """
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def start(*arguments, **options):
     """With SIGINT as a terminal leaves it, even where the tests themselves run in the background."""
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
@@ -99,31 +97,9 @@ def test_ctrl_c_always_ends_with_130(moment, out):
     assert process.returncode == 130
 
 
-# Presses Ctrl-C at step 3, on the last host only.
-TRAINING = """
-import signal, sys
-from faceage_jax import cli
-from faceage_jax.training.monitor import Monitor
-
-step_done = Monitor.step_done
-
-def press(self, step, logs):
-    if step == 3 and "--process_id=0" not in sys.argv:
-        signal.raise_signal(signal.SIGINT)
-        signal.raise_signal(signal.SIGINT)  # As a launcher repeats it.
-    step_done(self, step, logs)
-
-Monitor.step_done = press
-cli.main(sys.argv[1:])
-"""
-
-
-def test_ctrl_c_on_one_host_saves_a_checkpoint_and_ends_all_with_130(tmp_path):
-    cluster = f"--coordinator={free_address()}", "--num_processes=2"
-    command = "-c", TRAINING, "train", "--config=siglip:res=32,epochs=2", f"--workdir={tmp_path}", *cluster
-    processes = [start(*command, f"--process_id={index}") for index in range(2)]
-    log = "".join(process.communicate(timeout=300)[1] for process in processes)
-    assert [process.returncode for process in processes] == [130, 130], log
+def test_ctrl_c_on_one_host_saves_a_checkpoint_and_ends_all_with_130(fork, tmp_path):
+    press = functools.partial(signal_at_step_3, signal.SIGINT)
+    log = "".join(finish(fork(["train", f"--config={FROZEN}", f"--workdir={tmp_path}"], 2, setup=press), 130))
     assert "Step 4 is saved" in log
     assert "Traceback" not in log
     assert os.listdir(tmp_path / "checkpoints") == ["4"]
@@ -135,18 +111,24 @@ def test_a_second_ctrl_c_ends_a_process_that_is_stuck_outside_python():
     while process.poll() is None:
         process.send_signal(signal.SIGINT)
         time.sleep(0.2)
-    assert (process.communicate()[1], process.returncode) == ("faceage: interrupted.\n", 130)
+    assert process.communicate()[1] == "faceage: interrupted.\n"
+    assert process.returncode == 130
 
 
-def test_ctrl_c_in_prepare_leaves_no_shards(tmp_path):
-    code = (
-        "import signal, sys; from faceage_jax import cli; from faceage_jax.data_prep import summary;"
-        "summary.summarise = lambda *_: signal.raise_signal(signal.SIGINT); cli.main(sys.argv[1:])"
-    )
-    table = write_photo_table(tmp_path, people=1)
-    process = start("-c", code, "prepare", "csv", table, "--align=none", f"--data_dir={tmp_path}/data")
-    process.communicate()
-    assert (process.returncode, snapshot(tmp_path / "data")) == (130, {})
+def press_ctrl_c_in_the_summary():
+    summary.summarise = lambda *_: signal.raise_signal(signal.SIGINT)
+
+
+def test_ctrl_c_in_prepare_leaves_no_shards(fork, tmp_path):
+    command = "prepare", "csv", write_photo_table(tmp_path, people=1), "--align=none", f"--data_dir={tmp_path}/data"
+    finish(fork(command, setup=press_ctrl_c_in_the_summary), 130)
+    assert snapshot(tmp_path / "data") == {}
+
+
+def test_the_main_module_is_the_train_command():
+    process = start("-m", "faceage_jax.main", "--help")
+    assert "faceage train" in process.communicate()[0]
+    assert process.returncode == 0
 
 
 @pytest.mark.long
@@ -162,39 +144,30 @@ def test_ctrl_c_at_any_moment_of_a_cold_start(tmp_path, seed):
     assert "Traceback" not in err
 
 
-# Two hosts, of which the second meets a failure.
-HOSTS = """
-import errno, os, sys
-from faceage_jax import cli
-from faceage_jax.commands import cache
-from faceage_jax.distributed import hosts
+def fail_on_host_1(failure):
+    def fail():
+        if not hosts.is_lead():
+            if failure == "dies":
+                os._exit(9)
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
-def fail():
-    if not hosts.is_lead():
-        if sys.argv[3] == "dies":
-            os._exit(9)
-        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+    def run(args):
+        hosts.join(None, args.coordinator, args.num_processes, args.process_id)
+        hosts.gather("here")
+        hosts.together(fail)
 
-def run(_):
-    hosts.join(None, sys.argv[1], 2, int(sys.argv[2]))
-    hosts.gather("here")
-    hosts.together(fail)
-
-cli._LEAD_LEAVES_LAST_SECONDS = 0 if sys.argv[3] == "dies" else 3
-cache.run = run
-cli.main(["cache"])
-"""
+    cli._LEAD_LEAVES_LAST_SECONDS = 0 if failure == "dies" else 3
+    train.run = run
 
 
 @pytest.mark.parametrize(
     ("failure", "statuses", "message"),
     [("dies", [69, 9], "Another host has stopped"), ("loses its disk", [69, 69], "On host 1")],
 )
-def test_a_failure_that_may_pass_is_69_on_the_other_host_too(failure, statuses, message):
-    coordinator = free_address()
-    processes = [start("-c", HOSTS, coordinator, index, failure) for index in range(2)]
-    log, _ = (process.communicate(timeout=300)[1] for process in processes)
-    assert [process.returncode for process in processes] == statuses, log
+def test_a_transient_failure_is_69_on_the_other_host_too(fork, failure, statuses, message):
+    lead, other = fork(["train", f"--config={FROZEN}"], 2, setup=functools.partial(fail_on_host_1, failure))
+    (log,) = finish([lead], statuses[0])
+    finish([other], statuses[1])
     assert log.splitlines()[-1].startswith(f"faceage: {message}")
     assert "Traceback" not in log
 
@@ -255,7 +228,7 @@ def test_a_programming_error_is_not_reported_as_bad_input(faceage, monkeypatch, 
         faceage("cache")
 
 
-def test_a_download_outlasts_a_hiccup(hub_faults):
+def test_a_download_survives_a_transient_failure(hub_faults):
     hub_faults += ["drop", "drop"]
     assert hub.download("maker/ages", "file", remedy="").read_bytes() == b"data"
 
@@ -263,7 +236,7 @@ def test_a_download_outlasts_a_hiccup(hub_faults):
 @pytest.mark.parametrize(
     ("code", "expected"), [(errno.ESTALE, 69), (errno.EIO, 69), (errno.ENOSPC, 2), (errno.EACCES, 2)]
 )
-def test_a_disk_out_of_reach_may_pass_and_a_full_one_will_not(faceage, monkeypatch, code, expected):
+def test_an_unreachable_disk_is_transient_and_a_full_one_is_not(faceage, monkeypatch, code, expected):
     def fail(_):
         raise OSError(code, os.strerror(code))
 
@@ -303,8 +276,9 @@ def test_prediction_needs_none_of_what_windows_lacks(tmp_path):
 def test_running_out_of_memory_is_one_message_in_any_command(faceage, monkeypatch, kind, text):
     monkeypatch.setattr(cache, "run", mock.Mock(side_effect=kind(text)))
     status, _, err = faceage("cache")
-    assert status == 2
-    assert err.startswith("faceage: The device ran out of memory") and "`faceage plan`" in err
+    assert status == 2, err
+    assert err.startswith("faceage: The device ran out of memory")
+    assert "`faceage plan`" in err
 
 
 def test_an_array_that_xla_cannot_allocate_is_reported_as_out_of_memory():

@@ -72,14 +72,16 @@ def test_finished_models_give_the_same_answers(old):
     (face,) = AgeEstimator.load(old / "finished").predict(PHOTO, at_least=40)
     assert [face.age, face.low, face.high, face.p_at_least] == pytest.approx(answers["finished"], abs=0.01)
     (face,) = AgeEstimator.load(old / "adience/fold_01").predict(PHOTO)
-    assert (face.group, face.age) == (answers["adience"][0], None)
+    assert face.group == answers["adience"][0]
+    assert face.age is None
     assert face.probabilities == pytest.approx(answers["adience"][1], abs=1e-4)
 
 
 def test_a_finished_run_is_shown_and_left_alone(old, faceage):
     before = snapshot(old / "finished")
-    status, out, _ = faceage(*command("train", "old", old / "finished"))
-    assert (status, snapshot(old / "finished")) == (0, before)
+    status, out, err = faceage(*command("train", "old", old / "finished"))
+    assert status == 0, err
+    assert snapshot(old / "finished") == before
     assert f"MAE {metrics_of(old / 'finished')['test']['mae']:.2f}" in out
     assert "flip_average" in faceage(*command("train", "old", old / "finished"), "--config.model.flip_average=0")[2]
 
@@ -109,10 +111,11 @@ def test_a_run_of_the_first_tuned_recipe_keeps_that_recipe(old):
     assert cli.run(list(command("train", "old", old / "finished"))) == 0
 
 
-def test_folds_of_age_groups_go_on_and_pool_with_the_finished_one(old, faceage):
+def test_folds_of_age_groups_continue_and_pool_with_the_finished_one(old, faceage):
     before = predictions_of(old / "adience")
     status, out, err = faceage(*command("evaluate", "adience", old / "adience"), "--folds=2")
-    assert (status, "2 of 5 folds" in out) == (0, True), err
+    assert status == 0, err
+    assert "2 of 5 folds" in out
     assert all(now.items() >= then.items() for now, then in zip(predictions_of(old / "adience"), before, strict=False))
 
 
@@ -125,8 +128,9 @@ def second(old, monkeypatch):
 
 def test_a_finished_run_of_format_2_is_shown_and_left_alone(second, faceage):
     before = snapshot(finished := second[0])
-    status, out, _ = faceage(*command("train", "old", finished))
-    assert (status, snapshot(finished)) == (0, before)
+    status, out, err = faceage(*command("train", "old", finished))
+    assert status == 0, err
+    assert snapshot(finished) == before
     assert f"MAE {metrics_of(finished)['test']['mae']:.2f}" in out
     assert "refit_from_steps" in faceage(*command("train", "old", finished), "--config.refit_from_steps=true")[2]
 
@@ -136,7 +140,8 @@ def test_a_half_done_run_of_format_2_ends_as_it_would_have_on_any_machine(second
     finished, half = second
     monkeypatch.setattr(Machine, "batch_sizes", lambda *_: [64])
     assert faceage(*command("train", "old", half)[: 4 if named else 3])[0] == 0
-    assert (list(half.parent.iterdir()), metrics_of(half)["resumed_from_step"]) == ([half], 3)
+    assert list(half.parent.iterdir()) == [half]
+    assert metrics_of(half)["resumed_from_step"] == 3
     ours, theirs = ([float(row["predicted_age"]) for row in predictions_of(run)] for run in (half, finished))
     assert ours == pytest.approx(theirs, abs=0.01)
 
@@ -150,7 +155,8 @@ def test_a_half_done_run_of_format_3_takes_no_later_augmentation(old, monkeypatc
     )
     config = "siglip:dataset=old,size=nano,res=32,head=softmax,epochs=4,batch=8"
     run = faceage_jax.train(config, overrides={"views": 2, "cross_fit": 0})
-    assert (list(Path("runs").resolve().iterdir()), run.metrics["resumed_from_step"]) == ([run.workdir], 3)
+    assert list(Path("runs").resolve().iterdir()) == [run.workdir]
+    assert run.metrics["resumed_from_step"] == 3
     ours, theirs = (
         [float(row["predicted_age"]) for row in predictions_of(own)] for own in (run.workdir, old / "format_3/finished")
     )
@@ -187,4 +193,5 @@ def test_old_results_can_be_compared(second, faceage, tmp_path):
 def test_what_an_old_model_saw_stays_out_of_a_score(old, faceage):
     faceage("evaluate", f"--model={old}/finished", "--dataset=old", f"--workdir={old}/score")
     scored, tested = ({row["path"] for row in predictions_of(old / run)} for run in ("score", "finished"))
-    assert scored <= tested and len(scored) >= len(tested) - 1  # Jose and José are one person now.
+    assert scored <= tested
+    assert len(scored) >= len(tested) - 1  # Jose and José are one person now.

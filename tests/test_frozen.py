@@ -126,7 +126,7 @@ def test_the_cache_is_listed_and_cleared_and_nothing_else_is(train, faceage, tmp
     assert list((tmp_path / "cache").iterdir()) == [mine.parent]
 
 
-def test_a_model_stores_what_it_learnt_and_names_its_base(train, few, tmp_path, monkeypatch):
+def test_a_model_stores_its_trained_weights_and_names_its_base(train, few, tmp_path, monkeypatch):
     base = part_of(random_arrays(Architecture(SiglipSpec("nano"), SoftmaxSpec(), 32)), "backbone")
     safetensors.numpy.save_file(base, file := tmp_path / "base.safetensors")
     monkeypatch.setattr(SiglipSpec, "published", lambda _: hub.Published("maker/tower", hub.sha256_of(file)))
@@ -164,7 +164,8 @@ def test_cross_fitting_trains_on_everyone_and_calibrates_on_models_that_lacked_t
     )
     test = faceage_jax.train(SMALL, workdir=tmp_path).metrics["test"]
     assert set(parts_of(tmp_path).values()) == {"train", "test"}
-    assert (test["calibrated"], test["calibration_people"]) == (True, [16, 16])
+    assert test["calibrated"]
+    assert test["calibration_people"] == [16, 16]
     everyone, *parts = trained
     assert sorted(person for part in parts for person in everyone - part) == sorted(everyone)
 
@@ -173,9 +174,10 @@ def test_cross_fitting_trains_on_everyone_and_calibrates_on_models_that_lacked_t
     ("choices", "message"),
     [("train_blocks=3", "from 0 to 2"), ("train_blocks=some", "or to all"), ("res=36", "multiple of 16")],
 )
-def test_mistakes(few, faceage, tmp_path, choices, message):
+def test_bad_options_are_refused(few, faceage, tmp_path, choices, message):
     status, _, err = faceage("train", f"--config={SMALL},{choices}", f"--workdir={tmp_path}/run")
-    assert (status, message in err) == (2, True)
+    assert status == 2, err
+    assert message in err
 
 
 PRODUCTS = pytest.mark.parametrize(("rows", "inputs", "outputs"), [(64, 300, 72), (300, 72, 64), (300, 64, 72)])

@@ -91,7 +91,8 @@ def stage(tmp_path):
 )
 def test_a_dry_run_only_prints(stage, arguments):
     done = stage.launch(*arguments, "--dry-run", "--", *IN_A_BUCKET)
-    assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
     assert not list(stage.folder.glob("*.log"))
     assert "unknown option --typo" in stage.launch(*arguments, "--typo=1", "--", *COMMAND).stderr
 
@@ -100,7 +101,7 @@ def test_a_dry_run_only_prints(stage, arguments):
     ("first", "runs", "status"),
     [((0, 0), 1, 0), ((75, 75), 2, 0), ((137, 69), 2, 0), ((69, 2), 1, 2), ((65, 65), 1, 65)],
 )
-def test_local_starts_again_after_a_preemption_or_a_passing_failure(stage, first, runs, status):
+def test_local_starts_again_after_a_preemption_or_a_transient_failure(stage, first, runs, status):
     stage.program(
         "faceage", f"sys.exit({first}[int(args[-1][-1])] if sum(args[-1] in call for call in calls) == 1 else 0)"
     )
@@ -237,7 +238,9 @@ def tpu(stage):
 def test_one_command_checks_a_tpu_for_someone_with_no_key(tpu, stage):
     shutil.rmtree(tpu.key.parent)
     done = tpu("check")
-    assert (done.returncode, tpu.requests(), tpu.exists()) == (0, ["create", "delete"], False), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert tpu.requests() == ["create", "delete"]
+    assert not tpu.exists()
     assert stage.calls("trainer")[0] == ["source/benchmarks/accelerator.py"]
     assert any({"--accelerator-type=v5litepod-1", "--spot"} <= set(call) for call in stage.calls("gcloud"))
 
@@ -248,7 +251,9 @@ def test_dropped_connections_start_no_second_trainer(tpu, stage):
     done = tpu("run", *COMMAND)
     assert stage.calls("trainer") == [[*COMMAND, "--cluster=tpu"]] * 2
     assert sorted(done.stdout.splitlines()) == ["worker 0 on tpu,cpu", "worker 1 on tpu,cpu"]
-    assert (done.returncode, tpu("delete").returncode, tpu.exists()) == (0, 0, False)
+    assert done.returncode == 0, done.stderr
+    assert tpu("delete").returncode == 0
+    assert not tpu.exists()
 
 
 @pytest.mark.parametrize(
@@ -266,8 +271,10 @@ def test_dropped_connections_start_no_second_trainer(tpu, stage):
 def test_a_rented_tpu_is_deleted_however_the_run_ends(tpu, stage, trainer, attempts, status):
     tpu.trainer(trainer)
     done = tpu("all", *IN_A_BUCKET)
-    assert (done.returncode, len(stage.calls("trainer"))) == (status, 2 * attempts), done.stderr
-    assert (tpu.requests(), tpu.exists()) == (["create", "delete"], False)
+    assert done.returncode == status, done.stderr
+    assert len(stage.calls("trainer")) == 2 * attempts
+    assert tpu.requests() == ["create", "delete"]
+    assert not tpu.exists()
 
 
 @pytest.mark.parametrize(("initiator", "tpus", "status"), [("SERVICE", 2, 0), ("USER", 1, 2)])
@@ -279,7 +286,9 @@ def test_a_tpu_is_replaced_if_the_service_took_it(tpu, stage, initiator, tpus, s
         "if attempt == 1: wait_for('preempted'); sys.exit(75)"
     )
     done = tpu("all", *IN_A_BUCKET)
-    assert (done.returncode, tpu.requests(), tpu.exists()) == (status, ["create", "delete"] * tpus, False), done.stderr
+    assert done.returncode == status, done.stderr
+    assert tpu.requests() == ["create", "delete"] * tpus
+    assert not tpu.exists()
 
 
 def test_a_run_outlives_its_launcher_and_stops_when_told(tpu, stage):
@@ -295,7 +304,8 @@ def test_a_run_outlives_its_launcher_and_stops_when_told(tpu, stage):
     launcher = tpu.start("run", *COMMAND)
     assert "already running" in launcher.stderr.readline()
     launcher.terminate()
-    assert (stage.finish(launcher).returncode, len(stage.calls("trainer"))) == (75, 2)
+    assert stage.finish(launcher).returncode == 75
+    assert len(stage.calls("trainer")) == 2
     assert [path.read_text() for path in stage.folder.glob("workers/*/faceage/jobs/latest/status")] == ["75\n"] * 2
 
 
@@ -305,21 +315,24 @@ def test_a_closed_terminal_saves_before_a_rented_tpu_is_deleted(tpu, stage):
     while len(stage.calls("trainer")) < 2:
         assert launcher.stdout.readline()
     launcher.send_signal(signal.SIGHUP)
-    assert (stage.finish(launcher).returncode, tpu.exists()) == (75, False)
+    assert stage.finish(launcher).returncode == 75
+    assert not tpu.exists()
     assert any(word.endswith("tpu_worker.sh stop") for call in stage.calls("gcloud") for word in call)
 
 
 def test_a_tpu_that_could_not_be_deleted_is_named(tpu):
     tpu.trainer("open('states', 'w').write('OFFLINE') if worker else None")
     done = tpu("check")
-    assert (done.returncode, "n may still cost money" in done.stderr) == (69, True)
+    assert done.returncode == 69, done.stderr
+    assert "n may still cost money" in done.stderr
 
 
 def test_all_deletes_neither_results_nor_a_tpu_that_it_did_not_make(tpu):
     assert "--workdir=gs://" in tpu("all", *COMMAND).stderr
     tpu("create")
     assert "exists already" in tpu("all", *IN_A_BUCKET).stderr
-    assert (tpu.requests(), tpu.exists()) == (["create"], True)
+    assert tpu.requests() == ["create"]
+    assert tpu.exists()
 
 
 def jobset(stage, *options):
@@ -338,7 +351,8 @@ def test_the_jobset_manifest(stage):
         "--num_processes=4",
         "--process_id=$(HOST_INDEX)",
     ]
-    assert (job["parallelism"], pod["serviceAccountName"]) == (4, "ages")
+    assert job["parallelism"] == 4
+    assert pod["serviceAccountName"] == "ages"
     assert container["resources"] == {"requests": {"cpu": 12, "memory": "32Gi"}, "limits": {"nvidia.com/gpu": 2}}
     assert {"name": "JAX_PLATFORMS", "value": "cuda,cpu"} in container["env"]
     assert container["volumeMounts"][1]["mountPath"] == "/shared"

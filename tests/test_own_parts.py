@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import write_photo_table
+from support import save_face, write_photo_table
 
 import faceage_jax
 from faceage_jax import AgeScale, HeadSpec, UserError, register
@@ -27,7 +27,7 @@ def photos(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("example", ["laplace_head.py", "patch_backbone.py"])
+@pytest.mark.parametrize("example", [pytest.param("laplace_head.py", marks=pytest.mark.long), "patch_backbone.py"])
 def test_an_example_trains_and_predicts_in_another_process(example, photos, tmp_path):
     file = shutil.copy(EXAMPLES / example, tmp_path)
     run = faceage_jax.train(f"{file}:dataset=own,size=nano,res=28,epochs=15", workdir=tmp_path / "run")
@@ -41,7 +41,9 @@ def test_an_example_trains_and_predicts_in_another_process(example, photos, tmp_
 
     shutil.copy(file, run.workdir / "model")
     refused = predict()
-    assert (refused.returncode, "--parts=FILE.py" in refused.stderr, "damaged" in refused.stderr) == (2, True, False)
+    assert refused.returncode == 2, refused.stderr
+    assert "--parts=FILE.py" in refused.stderr
+    assert "damaged" not in refused.stderr
     served = predict(f"--parts={example}")
     assert json.loads(served.stdout)["faces"][0]["age"] == pytest.approx(float(age), abs=0.5)
     assert "other code" not in served.stderr
@@ -53,12 +55,15 @@ def test_editing_a_part_makes_another_run_and_editing_a_comment_does_not(faceage
 
     def train(text):
         file.write_text(text)
-        return faceage("train", f"--config={file}:res=28,epochs=1", f"--workdir={tmp_path}/run")
+        return faceage("train", f"--config={file}:res=28,epochs=1,train_blocks=0", f"--workdir={tmp_path}/run")
 
     assert train(text)[0] == 0
+    assert faceage("predict", f"--model={tmp_path}/run", save_face(tmp_path / "a.jpg"))[0] == 0
     assert "finished already" in train(text.replace("class LaplaceHead", "# A note.\nclass LaplaceHead"))[2]
     status, _, err = train(text.replace("+ jnp.log(spread)", "+ 2 * jnp.log(spread)"))
-    assert (status, "holds another run" in err, "code.head" in err) == (2, True, True)
+    assert status == 2, err
+    assert "holds another run" in err
+    assert "code.head" in err
 
 
 CELL = """
@@ -94,7 +99,8 @@ def test_rerunning_only_the_heads_cell_trains_the_new_code():
     before = steps_of(load_config(config), AgeScale())
     exec(text[text.index("class LaplaceHead") :].replace("+ jnp.log", "- jnp.log"), names)
     after = steps_of(load_config(config), AgeScale())
-    assert before != after and type(blank_model(after.architecture).head) is names["LaplaceHead"]
+    assert before != after
+    assert type(blank_model(after.architecture).head) is names["LaplaceHead"]
 
 
 def test_a_users_fields_are_settings_of_any_sign_or_shape():
@@ -105,7 +111,8 @@ def test_a_users_fields_are_settings_of_any_sign_or_shape():
         widths: tuple[int, ...] = (8,)
 
     config = load_config("abc_swin:head=fields", {"model.fields.shift": "-1", "model.fields.widths": (2, 3)})
-    assert (config.model.head, config.model.fields.to_dict()) == ("fields", {"shift": -1, "widths": (2, 3)})
+    assert config.model.head == "fields"
+    assert config.model.fields.to_dict() == {"shift": -1, "widths": (2, 3)}
     with pytest.raises(UserError, match="free name"):
         register("softmax")(Spec)
     with pytest.raises(UserError, match="frozen=True"):

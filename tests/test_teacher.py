@@ -1,4 +1,4 @@
-"""Distillation and further sets, from the loss to whole runs."""
+"""Distillation and extra training sets, from the loss to whole runs."""
 
 import csv
 import json
@@ -68,7 +68,7 @@ def school(tmp_path_factory):
     return faceage_jax.train(f"{SMALL},dataset=staff,protocol=all", workdir=folder / "teacher", overrides=shape).workdir
 
 
-def test_further_sets_and_a_teacher_leave_the_score_clean_and_are_counted(school, tmp_path, faceage):
+def test_extra_sets_and_a_teacher_leave_the_score_clean_and_are_counted(school, tmp_path, faceage):
     config = f"--config={SMALL},dataset=pupils,protocol=kfold,also=aged+bare,teacher={school}"
     status, out, err = faceage("evaluate", config, f"--workdir={tmp_path}/run")
     assert status == 0, err
@@ -81,11 +81,13 @@ def test_further_sets_and_a_teacher_leave_the_score_clean_and_are_counted(school
             rows = [(int(row["path"][4:-4]) // 3, row["dataset"], row["part"]) for row in csv.DictReader(file)]
         trained = {person for person, _, part in rows if part == "train"}
         held = {person for person, _, part in rows if part in ("val", "test")}
-        assert held.isdisjoint(trained | set(range(16, 24))) and trained >= set(range(20, 34))
+        assert held.isdisjoint(trained | set(range(16, 24)))
+        assert trained >= set(range(20, 34))
         counts = metrics_of(fold)["folds"][0]["also"]["aged"]
-        assert counts["train"] == 30 and sum(counts.values()) == 60
+        assert counts["train"] == 30
+        assert sum(counts.values()) == 60
 
-    for seen in ("staff", "bare"):  # The teacher's, and a further set's.
+    for seen in ("staff", "bare"):  # The teacher's, and an extra set's.
         dataset = make_plan(load_config(f"{SMALL},dataset={seen},protocol=all,teacher={fold}"), data_root())
         assert dataset.known.trained.all()
     assert "Teacher:      a model trained on staff" in (fold / "model/README.md").read_text()
@@ -99,7 +101,8 @@ def test_the_teacher_sees_clean_faces_once(school, tmp_path, monkeypatch):
     for (dataset, own), start, share in zip(plan.sets.each(split), (0, 60), (0.5, 1), strict=True):
         clean = RowPredictor(model_folder.load(school), dataset)(own["train"]).estimate.probabilities
         np.testing.assert_allclose(job.soft_targets[start + own["train"]], share * clean, atol=1e-6)
-    assert not job.soft_targets[split["test"]].any() and np.isfinite(job.targets).all()
+    assert not job.soft_targets[split["test"]].any()
+    assert np.isfinite(job.targets).all()
 
     monkeypatch.setattr(RowPredictor, "__call__", None)
     np.testing.assert_array_equal(make_plan(config, data_root()).job(split).soft_targets, job.soft_targets)
@@ -133,10 +136,11 @@ def test_a_models_terms_pass_to_all_that_learn_from_it(school, tmp_path):
 def test_a_teacher_that_leaves_nobody_to_validate_is_named_before_training(school, tmp_path, faceage):
     config = f"--config={SMALL},dataset=staff,protocol=all,teacher={school}"
     _, out, err = faceage("train", config, f"--workdir={tmp_path}")
-    assert "who could have validated" in out and err.index("who could have validated") < err.index("Step 1/")
+    assert "who could have validated" in out
+    assert err.index("who could have validated") < err.index("Step 1/")
 
 
-def test_a_taught_run_on_age_groups_in_micro_batches_resumes_exactly(school, tmp_path):
+def test_a_distilled_run_on_age_groups_in_micro_batches_resumes_exactly(school, tmp_path):
     halves = demo_with_labels("two_groups", lambda age: (0, 39) if age < 40 else (40, 122), ("0-39", "40-122"))
     config = f"{SMALL},batch=64,dataset={halves},also=bare,teacher={school}"
     settings = {"model.classes": True, "cross_fit": 0, "runtime.accumulate": 2, "runtime.checkpoint_steps": 5}
@@ -148,7 +152,8 @@ def test_a_taught_run_on_age_groups_in_micro_batches_resumes_exactly(school, tmp
     with pytest.raises(KeyboardInterrupt):
         faceage_jax.train(config, workdir=tmp_path / "stopped", overrides=settings, callback=stop)
     runs = [faceage_jax.train(config, workdir=tmp_path / name, overrides=settings) for name in ("stopped", "whole")]
-    assert runs[0].metrics["resumed_from_step"] and runs[0].metrics["folds"] == runs[1].metrics["folds"]
+    assert runs[0].metrics["resumed_from_step"]
+    assert runs[0].metrics["folds"] == runs[1].metrics["folds"]
 
 
 def test_cross_fitting_calibrates_on_the_main_set_alone(school, tmp_path):

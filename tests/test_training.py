@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from etils import epath
-from support import ABC_SWIN, CA_XTREE, demo_with_labels, metrics_of, parts_of, predictions_of, snapshot
+from support import ABC_SWIN, CA_XTREE, FROZEN, demo_with_labels, metrics_of, parts_of, predictions_of, snapshot
 
 import faceage_jax
 from faceage_jax.data import dataset, pipeline, storage
@@ -17,8 +17,7 @@ from faceage_jax.training import checkpoints, loop
 from faceage_jax.training.events import Events
 from faceage_jax.training.loop import Job
 
-FROZEN = "siglip:res=32,epochs=2"  # 14 steps an epoch, on cached features.
-VALIDATED = FROZEN, "--config.cross_fit=0"
+VALIDATED = FROZEN, "--config.cross_fit=0"  # 14 steps an epoch.
 LONG = pytest.mark.long
 
 
@@ -45,12 +44,15 @@ def test_every_pair_of_backbone_and_head_learns(demo_run, run):
     assert test["mae"] < 0.5 * np.abs(ages - np.median(ages)).mean()
 
 
+@pytest.mark.charts
 @pytest.mark.parametrize(
-    "head", ["forest", *(pytest.param(head, marks=LONG) for head in ("softmax", "ordinal", "mean_variance"))]
+    ("head", "epochs"),
+    [("forest", 2), *(pytest.param(head, 4, marks=LONG) for head in ("softmax", "ordinal", "mean_variance"))],
 )
-def test_every_head_learns_years_from_ranges(demo_run, head):
+def test_every_head_learns_years_from_ranges(tmp_path, head, epochs):
     name = demo_with_labels("ranges", lambda age: (65, 122) if age >= 65 else (age // 13 * 13, age // 13 * 13 + 12))
-    workdir = demo_run(f"{CA_XTREE},head={head},dataset={name},size=nano")
+    config = f"{CA_XTREE},epochs={epochs},head={head},dataset={name},size=nano"
+    workdir = faceage_jax.train(config, workdir=tmp_path).workdir
     ages = {row.path: row.age for row in storage.open_dataset("demo", dataset.data_root()).rows}
     true, predicted = np.array([(ages[row["path"]], float(row["predicted_age"])) for row in predictions_of(workdir)]).T
     assert np.abs(predicted - true).mean() < 0.5 * np.abs(true - np.median(true)).mean()
@@ -83,7 +85,7 @@ def test_the_best_epoch_is_kept_and_not_the_last(tmp_path, monkeypatch):
 def test_the_tuned_forest_draws_images_only_for_its_last_update(tmp_path, monkeypatch):
     steps, draw = [], loop._Loop._refit_on_a_draw
     monkeypatch.setattr(loop._Loop, "_refit_on_a_draw", lambda self: steps.append(self.progress.step) or draw(self))
-    faceage_jax.train(f"{CA_XTREE},epochs=2", workdir=tmp_path)
+    faceage_jax.train(f"{CA_XTREE},epochs=2,train_blocks=0", workdir=tmp_path)
     assert steps == [54]  # And not 27 or 50.
 
 
@@ -107,7 +109,7 @@ def test_without_validation_everyone_else_trains_and_the_last_epoch_is_kept(face
     assert "uncalibrated" in out
 
 
-def test_a_finished_run_goes_on_with_its_own_split_and_stays_calibrated(demo_run, faceage, tmp_path):
+def test_a_finished_run_continues_with_its_own_split_and_stays_calibrated(demo_run, faceage, tmp_path):
     first = demo_run(CA_XTREE)
     assert f"init={first}" in faceage("train", f"--config={CA_XTREE},epochs=9", f"--workdir={first}")[2]
     faceage("train", f"--config={CA_XTREE},epochs=1,init={first}", f"--workdir={tmp_path}")
@@ -123,6 +125,12 @@ def test_validation_alone_picks_the_model(demo_run):
     assert metrics["folds"][0]["best_epoch"] == 1 + np.argmin(errors)
 
 
+def test_the_attention_heads_learn_to_differ(demo_run):
+    history = metrics_of(demo_run(ABC_SWIN))["folds"][0]["history"]
+    assert history[-1]["head_overlap"] < 0.6  # Without the diversity loss it stays above 0.9.
+
+
+@LONG
 def test_the_diversity_loss_lowers_head_overlap(demo_run):
     runs = demo_run(ABC_SWIN), demo_run(ABC_SWIN, "--config.model.abc_swin.diversity_weight=0")
     with_loss, without = (metrics_of(run)["folds"][0]["history"][-1]["head_overlap"] for run in runs)
@@ -207,19 +215,33 @@ def test_a_model_without_metrics_or_checkpoints_is_not_trained_over(demo_run, fa
 
 
 def test_an_accelerators_settings_change_no_result(demo_run, faceage, tmp_path, monkeypatch):
-    expected = predictions_of(demo_run(CA_XTREE))
+    workdir = shutil.copytree(demo_run(CA_XTREE), tmp_path / "run")
+    (workdir / "metrics.json").unlink()
+    shutil.rmtree(workdir / "checkpoints/108")
     monkeypatch.setattr(loop, "steps_ahead", lambda: 1)
     runtime = "--config.runtime.profile_steps=1", "--config.runtime.input_processes=1"
-    faceage("train", f"--config={CA_XTREE}", f"--workdir={tmp_path}", *runtime)
-    assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))
-    assert predictions_of(tmp_path) == expected
+    status, _, err = faceage("train", f"--config={CA_XTREE}", f"--workdir={workdir}", *runtime)
+    assert status == 0, err
+    assert metrics_of(workdir)["resumed_from_step"] == 100
+    assert list(workdir.glob("plugins/profile/*/*.xplane.pb"))
+    assert metrics_of(workdir)["folds"] == metrics_of(demo_run(CA_XTREE))["folds"]
+    assert predictions_of(workdir) == predictions_of(demo_run(CA_XTREE))
+
+
+def test_reading_results_a_step_late_changes_no_result(demo_run, faceage, tmp_path, monkeypatch):
+    expected = demo_run(config := f"{CA_XTREE},epochs=2,train_blocks=0")
+    monkeypatch.setattr(loop, "steps_ahead", lambda: 1)
+    faceage("train", f"--config={config}", f"--workdir={tmp_path}")
+    assert metrics_of(tmp_path)["folds"] == metrics_of(expected)["folds"]
+    assert predictions_of(tmp_path) == predictions_of(expected)
 
 
 @LONG
 def test_a_student_learns_ages_from_unlabelled_photos_alone(demo_run, tmp_path):
     teacher, bare = demo_run(ABC_SWIN), demo_with_labels("bare_demo", lambda age: (None, None))
     run = faceage_jax.train(f"{CA_XTREE},size=nano,dataset={bare},teacher={teacher}", workdir=tmp_path / "student")
-    assert "test" not in run.metrics and "faceage calibrate" in run.metrics["notes"][0]
+    assert "test" not in run.metrics
+    assert "faceage calibrate" in run.metrics["notes"][0]
     student, demo = model_folder.load(run.workdir), storage.open_dataset("demo", dataset.data_root())
     ages = RowPredictor(student, demo)(np.arange(128)).estimate.age
     assert np.abs(ages - demo.labels[:128, 0]).mean() < 10  # A constant guess gets 20.
@@ -271,8 +293,10 @@ def test_events_that_cannot_be_written_stop_nothing(tmp_path, monkeypatch):
 
 def test_config_json_records_the_run(demo_run):
     stored = json.loads((demo_run(CA_XTREE) / "config.json").read_text())
-    assert (stored["config"]["protocol"], stored["config"]["res"]) == ("holdout", 28)
-    assert stored["dataset_fingerprint"] and stored["versions"]["jax"]
+    assert stored["config"]["protocol"] == "holdout"
+    assert stored["config"]["res"] == 28
+    assert stored["dataset_fingerprint"]
+    assert stored["versions"]["jax"]
 
 
 def test_scores_are_those_of_the_served_precision_whatever_trained(demo_run, faceage, tmp_path):
