@@ -58,9 +58,10 @@ def programs(steps, devices, distilled=False):
         result,
     )
     state = everywhere(functions.blank_state)
-    if state.recent:
+    if state.recent:  # Before each update of the forest, the feature vectors of the last steps are gathered.
+        rows = len(state.recent.filled)
         newest = by_batch(jax.tree.map(lambda x: np.zeros((batch, *x.shape[1:]), x.dtype), state.recent))
-        yield "remember", functions.remember.lower(state.recent, newest).compile(), result
+        yield "remember", functions.remember.lower(state.recent, newest).compile(), result * (1 + rows / batch)
         yield "forest update", functions.refit_on_recent.lower(state.weights, state.recent).compile(), 0
 
 
