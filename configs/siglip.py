@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from faceage_jax.configs import common
 from faceage_jax.errors import UserError
+from faceage_jax.models.backbones.siglip import SIZES
 
 
 def get_config(options: common.Options = "") -> ConfigDict:
@@ -24,8 +25,9 @@ def get_config(options: common.Options = "") -> ConfigDict:
     elif not nano:
         config.optimizer.head_rate_scale = 20.0
     config.model.prior.minors_weight = 3.0
-    config.update(res=choices.res or (64 if nano else 224), face_zoom=1.0, cross_fit=5)
-    config.update(init=choices.init or ("random" if nano else "zero-shot"), train_blocks=choices.train_blocks or "0")
+    config.update(res=choices.res or SIZES.get(config.size, SIZES["base"]).res, face_zoom=1.0, cross_fit=5)
+    config.init = choices.init or {"nano": "random", "base": "zero-shot"}.get(config.size, "pretrained")
+    config.train_blocks = choices.train_blocks or "0"
     # The head `prior` needs captions, which only a trained model can give it.
     bare_weights = config.init in ("random", "imagenet", "pretrained") or config.init.endswith(".safetensors")
     config.model.update(backbone="siglip", head="softmax" if nano or bare_weights else "prior")

@@ -8,10 +8,12 @@ import jax
 import numpy as np
 import pytest
 
+import faceage_jax
 from faceage_jax import UserError, cli
 from faceage_jax.ages import AgeScale
 from faceage_jax.experiments.setup.load_config import load_config
 from faceage_jax.experiments.setup.plan import steps_of
+from faceage_jax.models.backbones import siglip
 from faceage_jax.models.weights import expected_shapes, roles
 from faceage_jax.training.optimizer import OptimizerSpec
 
@@ -183,3 +185,16 @@ def test_weight_decay_takes_the_kernels_and_spares_norms_biases_and_positions(co
     updates, shapes = first_updates(config, 0.0, optimizer={"head_rate_scale": 1})
     kernels = {name for name in updates if name.endswith(".kernel") and len(shapes[name]) > 1}
     assert updates == pytest.approx({name: 0.05 * (name in kernels) for name in updates})
+
+
+def test_siglip_2_starts_from_its_own_weights_at_their_resolution():
+    base, large = (load_config(f"siglip:dataset=x,size={size}") for size in ("v2_base", "v2_large"))
+    assert (base.res, large.res) == (224, 256)
+    assert (large.init, large.model.head) == ("pretrained", "softmax")
+
+
+def test_a_model_of_another_size_is_refused_even_if_its_arrays_have_the_same_shapes(monkeypatch, tmp_path):
+    monkeypatch.setitem(siglip.SIZES, "twin", siglip.SIZES["nano"])
+    first = faceage_jax.train("siglip:res=32,epochs=2", overrides={"cross_fit": 0}, workdir=tmp_path).workdir
+    with pytest.raises(UserError, match="Use its config, size"):
+        faceage_jax.plan(f"siglip:size=twin,res=32,head=softmax,init={first}")

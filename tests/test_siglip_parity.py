@@ -27,14 +27,20 @@ def assert_same_features(size, res, path, peer):
     expected = torch.cat([theirs.pooler_output, theirs.hidden_states[-1].mean(1)], 1).numpy()
     forward = jax.jit(lambda arrays, faces: model_with(architecture, Compute(), arrays).frozen_part(faces))
     ours = forward(pretrained.fixed_by(architecture, path, published=True), faces)
-    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+    # The mean token of v2_large reaches 27, and differs by 1.4e-4.
+    width = SIZES[size].width
+    np.testing.assert_allclose(ours[:, :width], expected[:, :width], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(ours[:, width:], expected[:, width:], rtol=0, atol=2e-4 if size == "v2_large" else 1e-4)
 
 
-def test_published_weights_give_the_same_features():
-    published = SiglipSpec("base").published()
+@pytest.mark.parametrize(
+    "size", ["base", *(pytest.param(v2, marks=pytest.mark.long) for v2 in ("v2_base", "v2_large"))]
+)
+def test_published_weights_give_the_same_features(size):
+    published = SiglipSpec(size).published()
     path = hub.checked_weights(published)
     peer = transformers.SiglipVisionModel.from_pretrained(published.repo, revision=published.revision).eval()
-    assert_same_features("base", 224, path, peer)
+    assert_same_features(size, SIZES[size].res, path, peer)
 
 
 def test_random_weights_give_the_same_features_at_another_size(tmp_path):

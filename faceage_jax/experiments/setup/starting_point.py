@@ -124,7 +124,8 @@ def _resized_backbone(trained: model_folder.SavedModel, architecture: Architectu
         name: array if array.shape == wanted.get(name, array.shape) else spec.resize(name, array, wanted[name])
         for name, array in part_of(trained.arrays, "backbone").items()
     }
-    if {name: array.shape for name, array in arrays.items()} != wanted:
+    same_size = getattr(trained.architecture.backbone, "size", None) == getattr(spec, "size", None)
+    if not same_size or {name: array.shape for name, array in arrays.items()} != wanted:
         raise UserError(
             f"init names a model with the backbone {trained.architecture.backbone}, and this config "
             f"has {spec}. Use its config, size and backbone settings."

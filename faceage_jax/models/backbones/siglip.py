@@ -40,14 +40,31 @@ class SiglipSize:
     width: int
     depth: int
     heads: int
+    res: int  # The resolution that its weights were trained at.
+    published: Published | None = None
 
 
-SIZES = {"nano": SiglipSize(32, 2, 2), "base": SiglipSize(768, 12, 12)}
-_GOOGLE = Published(
+_BASE = Published(
     "google/siglip-base-patch16-224",
     "2c63cb7d1f2e95ba501893cbb8faeb4ea9a3af295498d35097126228659c2af8",
     "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
 )
+_V2_BASE = Published(
+    "google/siglip2-base-patch16-224",
+    "612923381c76ec5a9bed335d1c48827e3f2e506ac31b044b63b2031fadee6a0b",
+    "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+)
+_V2_LARGE = Published(
+    "google/siglip2-large-patch16-256",
+    "fa34f822f016dbb167d8d0e3a8af99b5e199aa28573360d4295252b9ec418e2a",
+    "787800c8990e6f058423089178e718139608408c",
+)
+SIZES = {
+    "nano": SiglipSize(32, 2, 2, 64),
+    "base": SiglipSize(768, 12, 12, 224, _BASE),
+    "v2_base": SiglipSize(768, 12, 12, 224, _V2_BASE),  # SigLIP 2 (Tschannen et al., 2025) has the same encoder.
+    "v2_large": SiglipSize(1024, 24, 16, 256, _V2_LARGE),
+}
 
 
 @register("siglip")
@@ -62,11 +79,11 @@ class SiglipSpec(BackboneSpec):
 
     def build(self, res: int, compute: Compute, rngs: nnx.Rngs) -> "Siglip":
         if res % PATCH:
-            raise UserError(f"res is {res}. For SigLIP, set it to a multiple of {PATCH}. 224 is best.")
+            raise UserError(f"res is {res}. For SigLIP, set it to a multiple of {PATCH}, best {SIZES[self.size].res}.")
         return Siglip(SIZES[self.size], res, compute, rngs)
 
     def published(self) -> Published | None:
-        return _GOOGLE if self.size == "base" else None
+        return SIZES[self.size].published
 
     def convert(self, fresh: NamedArrays, stored: NamedArrays, published: bool) -> NamedArrays:
         arrays = siglip_weights.convert(fresh, stored)
