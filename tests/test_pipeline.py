@@ -165,11 +165,27 @@ TEXTURE = np.random.default_rng(0).integers(60, 200, (128, 128, 3), np.uint8)
         ("dark", lambda views: views.mean((1, 2, 3)), lambda light: (light > 30) & (light < 106)),
         ("sepia", lambda views: (views[..., 0] > views[..., 2]).mean((1, 2)), lambda warm: warm == 1),
         ("jpeg", lambda views: (views[..., 0] - 1.0 * views[..., 2]).std((1, 2)), lambda colour: colour < 40),
+        ("resave", lambda views: (views[..., 0] - 1.0 * views[..., 2]).std((1, 2)), lambda colour: colour < 40),
+        ("colour_cast", lambda views: np.ptp(views.mean((1, 2)), axis=1), lambda tint: tint > 15),
+        ("numbers", lambda views: np.ptp(views, axis=(1, 2, 3)), lambda extent: extent > 139),
     ],
 )
 def test_each_degradation_happens_as_often_as_it_is_asked_to(name, measure, changed):
     assert changed(measure(views(TEXTURE, **{name: 0.3}))).mean() == pytest.approx(0.3, abs=0.06)
     assert not changed(measure(views(TEXTURE))).any()
+
+
+@pytest.mark.parametrize("zoom", [1, 1.3])
+def test_a_number_leaves_eyes_nose_and_mouth_alone(zoom):
+    alignment, face = Alignment().zoomed(zoom), np.zeros((128, 128, 3), np.uint8)
+    x, y = (np.array(alignment.template) / 2).round().astype(int).T
+    face[y, x] = 255
+    for seed in range(200):
+        plain, written = (
+            Augmentation(numbers=share)(face, 112, np.random.default_rng(seed), alignment.tight_box) for share in (0, 1)
+        )
+        assert (written != plain).any()
+        assert (written[plain > 0] == 255).all()
 
 
 @pytest.mark.parametrize("zoom", [1, 1.3])

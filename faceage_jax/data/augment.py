@@ -1,6 +1,8 @@
 """Makes random changes to a training face. Pixels stay uint8, so no floats travel to the device."""
 
+import colorsys
 import dataclasses
+import functools
 
 import cv2
 import numpy as np
@@ -12,6 +14,8 @@ from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 
 _PAPER = np.array([1.08, 0.97, 0.78])  # The tint of an old print.
+_FONTS = (cv2.FONT_HERSHEY_SIMPLEX, cv2.FONT_HERSHEY_DUPLEX, cv2.FONT_HERSHEY_COMPLEX, cv2.FONT_HERSHEY_TRIPLEX)
+_PHRASES = ("{} today", "I am {}", "Age {}", "{} years", "Happy {}th", "{}th birthday", "No. {}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Augmentation:
     dark: float = 0.0
     jpeg: float = 0.0
     surroundings: float = 0.0
+    numbers: float = 0.0
+    colour_cast: float = 0.0
+    resave: float = 0.0
 
     def __post_init__(self) -> None:
         for name, share in dataclasses.asdict(self).items():
@@ -55,6 +62,11 @@ class Augmentation:
             crop = face[top : top + res, left : left + res]
         if random.random() < 0.5:
             crop = cv2.flip(crop, 1)
+        if happens(self.numbers):  # After the flip, so that it can be read.
+            brows = (tight.top + tight.height / 6) * len(face) - top if tight else res / 4
+            crop = with_number(crop, max(res // 8, int(brows)), random)
+        if happens(self.colour_cast):
+            crop = in_coloured_light(crop, random)
         if self.light:
             levels = (np.arange(256) - 128) * (1 + contrast * self.light) + 128
             levels *= 1 + brightness * self.light
@@ -67,6 +79,7 @@ class Augmentation:
             (self.low_res, low_resolution),
             (self.dark, darkened),
             (self.jpeg, compressed),
+            (self.resave, functools.partial(compressed, qualities=(76, 95))),
         ):
             crop = change(crop, random) if happens(probability) else crop
         return crop
@@ -96,12 +109,40 @@ def sepia(picture: Rgb, random: Generator) -> Rgb:
     return _as_pixels(levels * _PAPER ** random.uniform(0.3, 1.3))[grey.astype(np.intp)]
 
 
-def compressed(picture: Rgb, random: Generator) -> Rgb:
-    quality = cv2.IMWRITE_JPEG_QUALITY, int(random.integers(15, 76))
+def compressed(picture: Rgb, random: Generator, qualities: tuple[int, int] = (15, 75)) -> Rgb:
+    quality = cv2.IMWRITE_JPEG_QUALITY, int(random.integers(*qualities, endpoint=True))
     encoded = cv2.imencode(".jpg", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR), quality)[1]
     decoded = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB)
     assert decoded is not None
     return decoded
+
+
+def in_coloured_light(picture: Rgb, random: Generator) -> Rgb:
+    """Imitates a lamp of any hue. Its weakest channel has 30-80% of the gain of its strongest."""
+    gains = colorsys.hsv_to_rgb(random.random(), random.uniform(0.2, 0.7), random.uniform(0.9, 1.3))
+    return _as_pixels(picture * np.array(gains, np.float32))
+
+
+def with_number(picture: Rgb, brows: int, random: Generator) -> Rgb:
+    """Writes a random number from 1 to 99 beside the face or above the row `brows`, as on a cap or a banner."""
+    side, above, font = len(picture), random.random() < 0.7, int(random.choice(_FONTS))
+    text = (random.choice(_PHRASES) if above and random.random() < 0.4 else "{}").format(random.integers(1, 100))
+    (width, height), descent = cv2.getTextSize(text, font, 2, weight := int(random.integers(2, 7)))
+    letters = cv2.putText(np.zeros((height + descent, width), np.uint8), text, (0, height), font, 2, 255, weight)
+    changed, fifth = picture.copy(), side // 5
+    room = changed[:brows] if above else changed[:, :fifth] if random.random() < 0.5 else changed[:, -fifth:]
+    shrink = np.divide(room.shape[:2], letters.shape).min() * random.uniform(0.5, 1)
+    height, width = (max(1, int(length * shrink)) for length in letters.shape)
+    top, left = random.integers(0, np.subtract(room.shape[:2], (height, width)) + 1)
+    if random.random() < 0.7:  # On a patch of colour.
+        down, across = random.integers(0, (side // 8, side // 2))
+        patch = room[max(0, top - down) : top + height + down, max(0, left - across) : left + width + across]
+        patch[:] = random.integers(0, 256, 3)
+    behind = room[top : top + height, left : left + width]
+    ink = random.integers(0, 80, 3) + (175 if behind.mean() < 128 else 0)
+    opacity = cv2.resize(letters, (width, height), interpolation=cv2.INTER_AREA)[..., None] / 255
+    behind[:] = _as_pixels(behind + opacity * (ink - behind))
+    return changed
 
 
 def with_other_surroundings(face: Rgb, tight: Box, random: Generator) -> Rgb:
