@@ -40,11 +40,17 @@ class Cutter:
         if alignment.method == "auto":
             landmarks = self._detect(photo, pixels) if photo.landmarks is None else photo.landmarks
             row = dataclasses.replace(row, face_found=landmarks is not None)
-        jpeg = shards.encode(alignment.cut(boxed if landmarks is None else pixels, landmarks))
+        face = alignment.cut(boxed if landmarks is None else pixels, landmarks)
+        jpeg = shards.encode(face)
         small = landmarks is not None and math.dist(*landmarks[:2]) < _SMALL_FACE * math.sqrt(boxed[..., 0].size)
         hashes = {PHOTO: BLANK, SCENE: BLANK} | {SCENE if small else PHOTO: photo_hash(boxed)}
         stored = shards.decode(jpeg)  # Hashes that are computed from the shards later must come out the same.
-        return Cut(row, jpeg, hashes | {kind: hash_of(stored) for kind, hash_of in FACE_HASHES.items()})
+        # The hashes come before hiding, so that they match those of a copy in which nobody is hidden.
+        hashes |= {kind: hash_of(stored) for kind, hash_of in FACE_HASHES.items()}
+        alone = self.detector.without_neighbours(pixels, landmarks, face, alignment) if self.detector else face
+        if (alone != face).any():
+            row, jpeg = dataclasses.replace(row, neighbour_hidden=True), shards.encode(alone)
+        return Cut(row, jpeg, hashes)
 
     def _detect(self, photo: Photo, pixels: decode.Rgb) -> Landmarks | None:
         assert self.detector

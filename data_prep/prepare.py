@@ -69,4 +69,5 @@ def prepare(
             f"{printable(str(folder))} is not a UTF-8 path, which shards need. Pass another --name or --data_dir."
         )
     listed = OWN_READERS[kind](path, given, unlabelled) if kind in OWN_READERS else public_sets.read(kind, path)
-    return Prepared(name, folder, store(listed, folder, Alignment(align), detector_path, max_bad_percent))
+    alignment = Alignment(align, hide_neighbours=align == "auto")
+    return Prepared(name, folder, store(listed, folder, alignment, detector_path, max_bad_percent))

@@ -11,6 +11,9 @@ import cv2
 import numpy as np
 import onnxruntime
 
+# The five points in the wide view in which `faceage predict` looks for neighbours.
+WIDE = (np.array([(93.5, 116), (161.5, 116), (127.5, 155), (99, 194), (156, 194)]) + 256) / 3
+
 
 def find_landmarks(bgr, yunet):
     """Searches at the sizes that `faceage predict` does: other landmarks would give another age."""
@@ -35,6 +38,32 @@ def align(bgr, landmarks, template, side):
     return resize(cv2.warpAffine(bgr, warp, (side * zoom, side * zoom)), side)
 
 
+def hide_neighbours(face, template, wide, yunet):
+    """Makes the other heads in an aligned face black. `wide` shows the same face with its points at WIDE."""
+    rows = cv2.FaceDetectorYN.create(yunet, "", (256, 256), 0.55).detect(wide)[1]
+    boxes = [] if rows is None else [(row[:2] + row[2:4] / 2, row[2:4]) for row in rows]  # Centres and sizes.
+    usual = np.array([128, 132]), np.array([54, 70])
+    own = next((box for box in boxes if iou(box, usual) > 0.5), usual)
+    turn, shift = np.polyfit(np.array(template) @ (1, 1j), WIDE @ (1, 1j), 1)
+    places = np.indices(face.shape[:2]).T @ (1, 1j) * turn + shift
+    pixels, nearest = np.dstack([places.real, places.imag]), np.inf
+    for box in boxes:
+        if min(radii(own, box[0]), radii(box, own[0])) > 1:
+            nearest = np.minimum(nearest, radii(box, pixels))
+    depth = np.minimum(1.7 - nearest, radii(own, pixels) - 1)
+    return (face * (1 - depth / 0.05).clip(0, 1)[..., None]).round().astype(np.uint8)
+
+
+def radii(box, points):
+    return 2 * np.linalg.norm((points - box[0]) / box[1], axis=-1)
+
+
+def iou(one, other):
+    overlap = np.min([(one[1] + other[1]) / 2 - abs(one[0] - other[0]), one[1], other[1]], axis=0)
+    shared = overlap.clip(0).prod()
+    return shared / (one[1].prod() + other[1].prod() - shared)
+
+
 def resize(square, side):
     return cv2.resize(square, (side, side), interpolation=cv2.INTER_AREA if side < len(square) else cv2.INTER_LINEAR)
 
@@ -46,7 +75,11 @@ def predict(session, yunet, path, at_least):
         sys.exit(f"This needs a model of aligned faces, in years, that knows ages on both sides of {at_least}.")
     if (bgr := cv2.imread(path)) is None:
         sys.exit(f"OpenCV cannot read {path}.")
-    face = resize(align(bgr, find_landmarks(bgr, yunet), alignment["template"], alignment["side"]), round(res * 8 / 7))
+    landmarks = find_landmarks(bgr, yunet)
+    face = align(bgr, landmarks, alignment["template"], alignment["side"])
+    if alignment.get("hide_neighbours"):
+        face = hide_neighbours(face, alignment["template"], align(bgr, landmarks, WIDE, 256), yunet)
+    face = resize(face, round(res * 8 / 7))
     edge = (len(face) - res) // 2
     images = face[None, edge : edge + res, edge : edge + res, ::-1]  # The centre, as RGB.
     age, low, high, chances = session.run(["age", "low", "high", "p_at_least"], {"images": images})

@@ -145,11 +145,15 @@ def test_an_export_replaces_only_an_earlier_export_or_an_empty_file(kind, tmp_pa
 
 def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path):
     pytest.importorskip("jax2onnx")
-    model = dataclasses.replace(model_folder.load(demo_run(CA_XTREE)), alignment=Alignment().zoomed(1.3))
+    alignment = Alignment(hide_neighbours=True).zoomed(1.3)
+    model = dataclasses.replace(model_folder.load(demo_run(CA_XTREE)), alignment=alignment)
     export.export(model, "onnx", epath.Path(tmp_path / "age.onnx"))
     portrait = cv2.imread(real_data / "FGNET/images/001A22.JPG")
+    pair = cv2.copyMakeBorder(cv2.resize(portrait, (400, 500)), 0, 0, 0, 200, cv2.BORDER_REPLICATE)
+    pair[180:380, 290:450] = cv2.resize(portrait, (160, 200))
     photos = {
         "portrait.jpg": portrait,
+        "pair.jpg": pair,
         "large.jpg": cv2.resize(portrait, None, fx=5, fy=5),
         "distant.jpg": cv2.copyMakeBorder(portrait, 300, 600, 500, 200, cv2.BORDER_REPLICATE),
     }

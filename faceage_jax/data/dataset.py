@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from etils import epath
 
+from faceage_jax import wording
 from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.data.leakage.perceptual_hash import FACE_V1
 from faceage_jax.data.subjects import subject_key
@@ -29,6 +30,7 @@ class Row:
     digest: str = ""  # Of the source file's bytes, and of the face's box where the source gives one.
     face_found: bool = True
     age_to: float | None = None  # Where a range ends, inclusive.
+    neighbour_hidden: bool = False  # Another face in the stored crop is black.
 
     @property
     def label(self) -> tuple[float, float]:
@@ -77,6 +79,23 @@ class Dataset:
     @property
     def is_labelled(self) -> bool:
         return not np.isnan(self.labels).all()
+
+    @functools.cached_property
+    def hidden_count(self) -> int:
+        """The number of faces with a hidden neighbour."""
+        return sum(row.neighbour_hidden for row in self.rows)
+
+    def notes_on_neighbours(self, model_hides: bool) -> list[str]:
+        """Returns a note if `predict` would crop these photos differently, for a model that hides neighbours or not."""
+        alignment = self.description.alignment
+        if model_hides and alignment.method == "auto" and not (alignment.hide_neighbours or self.description.synthetic):
+            return [f"{self.name} is from an earlier release, and its crops show neighbouring faces. Prepare it again."]
+        if not model_hides and self.hidden_count:
+            return [
+                f"A neighbouring face is hidden in {wording.count_of(self.hidden_count, 'photo')} of {self.name}. "
+                "`predict` does not hide neighbours for this model, so it gives other ages for such photos."
+            ]
+        return []
 
     def count_people(self, indices: Iterable[int]) -> int:
         return len({self.rows[index].person for index in indices})

@@ -235,6 +235,7 @@ def _fingerprint(description: Description, rows: Iterable[Row]) -> str:
     """Hashes the photos, labels and settings. Stored runs hold the result, so its form must not change."""
     settings = dataclasses.asdict(description)
     del settings["groups"], settings["public"]  # They follow from the kind and the labels.
+    settings["alignment"] = description.alignment.geometry  # `preparation` covers the rest.
     labels = [
         files.fingerprint(
             ["", row.age, row.person, row.part, row.fold, row.groups, row.digest, row.face_found]

@@ -1,7 +1,7 @@
 """Warps a face onto the template that every stored and every predicted face shares."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import cv2
 import numpy as np
@@ -27,6 +27,12 @@ class Alignment:
     method: str = "auto"  # "auto": five points onto the template. "none": the photo's centre as it is.
     side: int = SIDE
     template: tuple[tuple[float, float], ...] = TEMPLATE
+    hide_neighbours: bool = False  # Other faces in the crop are black. Earlier releases did not do this.
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """The fields that stored fingerprints cover. They must not change."""
+        return {"method": self.method, "side": self.side, "template": self.template}
 
     def zoomed(self, zoom: float) -> Self:
         """Returns an alignment with faces `zoom` times as large. It crops hair and background before the chin."""

@@ -28,6 +28,7 @@ class FaceCrop:
     found: bool | None = None  # None if no detector was used.
     score: float | None = None
     landmarks: Landmarks | None = None
+    unhidden: Rgb | None = None  # `crop` before its neighbours were hidden, if it has any.
 
 
 class FaceCropper:
@@ -82,9 +83,11 @@ class FaceCropper:
 
     def _cut(self, pixels: Rgb, box: Box, landmarks: Landmarks | None = None, size: float = np.inf) -> FaceCrop:
         face, stored = self._alignment.cut(pixels, landmarks), Alignment(self._alignment.method)
-        as_stored = face if stored == self._alignment else stored.cut(pixels, landmarks)
+        as_stored = face if stored.geometry == self._alignment.geometry else stored.cut(pixels, landmarks)
         quality, found = Quality.of(as_stored, size), False if self._detector else None
-        return FaceCrop(box, model_input(face, self._res), quality, thumbnail(as_stored), found=found)
+        alone = self._detector.without_neighbours(pixels, landmarks, face, self._alignment) if self._detector else face
+        crop, unhidden = model_input(alone, self._res), None if alone is face else model_input(face, self._res)
+        return FaceCrop(box, crop, quality, thumbnail(as_stored), found=found, unhidden=unhidden)
 
 
 def _in_full_size(box: Box, photo: Decoded) -> Box:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
+from faceage_jax.faces import neighbours
+from faceage_jax.faces.align import Alignment, Landmarks
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.quality import SMALLEST
@@ -56,6 +58,12 @@ class Detector:
             if inside := [face for face, at in zip(faces, middles, strict=True) if ((start <= at) & (at <= end)).all()]:
                 return inside
         return []
+
+    def without_neighbours(self, photo: Rgb, landmarks: Landmarks | None, face: Rgb, alignment: Alignment) -> Rgb:
+        """Returns an aligned face with the other faces hidden, if its alignment asks for that."""
+        if landmarks is None or not alignment.hide_neighbours:
+            return face
+        return neighbours.hidden(self._yunet, photo, landmarks, face, alignment)
 
     def _any_way_up(self, photo: Rgb, stop_early: bool) -> list[Detection]:
         """Searches a rotated photo again upright, so that it gets the same landmarks as the upright photo."""

@@ -102,6 +102,8 @@ def _change(one: FaceCrop, other: FaceCrop) -> float:
 
 
 def _appearance(detection: FaceCrop) -> Float[np.ndarray, " values"]:
-    small = cv2.resize(detection.crop, (14, 14), interpolation=cv2.INTER_AREA).astype(np.float32)
+    # A neighbour who is hidden in only some frames must not end the track.
+    crop = detection.crop if detection.unhidden is None else detection.unhidden
+    small = cv2.resize(crop, (14, 14), interpolation=cv2.INTER_AREA).astype(np.float32)
     centred = (small - small.mean((0, 1), keepdims=True)).ravel()
     return centred / (np.linalg.norm(centred) + 1e-6)

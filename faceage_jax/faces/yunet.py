@@ -93,8 +93,8 @@ class YuNet:
         return settled + unsettled + sorted(hints, key=lambda face: -face.score)
 
     def in_picture(self, picture: Rgb) -> list[Detection]:
-        """Detects faces in a small picture. All such pictures have one size, and so a network of their own."""
-        rows = self._detect("pictures", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+        """Detects faces in a small square. Each size has a network of its own, as a change of size is costly."""
+        rows = self._detect(f"pictures_{len(picture)}", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
         return [Detection(Box.from_xywh(*row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
 
     def _one_pass(self, photo: Rgb, scale: float) -> Iterator[Detection]:

@@ -41,16 +41,16 @@ def matches(ones: Mapping[str, Hashes], others: Mapping[str, Hashes] | None = No
 def hashes_of(dataset: Dataset, kind: str) -> Hashes:
     if dataset.description.synthetic or kind not in dataset.hash_kinds:
         return np.zeros((len(dataset.rows), SIZE), np.uint8)
-    return _load(dataset.shards, kind, len(dataset.rows))
+    return _load(dataset.shards, kind, len(dataset.rows), not dataset.hidden_count)
 
 
 @functools.lru_cache(maxsize=64)  # Shards never change.
-def _load(shards: epath.Path, kind: str, count: int) -> Hashes:
-    """Reads the stored hashes. Face hashes that are missing or damaged are computed again."""
+def _load(shards: epath.Path, kind: str, count: int, faces_as_hashed: bool) -> Hashes:
+    """Reads the stored hashes. Face hashes that are missing or damaged are computed again, if that is possible."""
     try:
         return np.load(io.BytesIO((shards / f"{kind}.npz").read_bytes()))[kind].reshape(count, SIZE)
     except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        if kind not in FACE_HASHES:
+        if kind not in FACE_HASHES or not faces_as_hashed:
             raise Damaged(shards / f"{kind}.npz", error) from error
 
     from faceage_jax.data.shards import FaceSource  # Prediction imports this module, and needs no TFDS.
