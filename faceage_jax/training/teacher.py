@@ -1,6 +1,5 @@
 """Computes and caches the soft targets for distillation: a trained model's age distribution for each face."""
 
-import dataclasses
 import math
 from collections.abc import Generator, Sequence
 
@@ -54,7 +53,7 @@ class Teacher:
     def _probabilities(self, dataset: Dataset, rows: Indices) -> SoftTargets:
         """Returns the teacher's distribution for each of `rows`, and zeros for the other rows. Every host calls it."""
         about = dataset.description  # Together with a photo's digest, this decides its stored face.
-        source = files.fingerprint([about.kind, about.preparation, dataclasses.asdict(about.alignment)])
+        source = files.fingerprint([about.kind, about.preparation, about.alignment.geometry])
         keys = [files.fingerprint([source, dataset.rows[row].digest]) for row in rows]
 
         def compute(missing: Indices) -> Generator[np.ndarray, None, None]:

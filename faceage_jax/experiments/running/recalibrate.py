@@ -110,7 +110,7 @@ def _calibration_photos(model: ModelInfo, dataset: Dataset, unrelated_ids: bool)
             f"Calibration needs exact ages of {MIN_PEOPLE} people who are not in the test part and whom the model has "
             f"not trained on. {dataset.name} has {count}. {' '.join(known.notes) or 'Add photos of more people.'}"
         )
-    return Split(parts), graph.person, list(known.notes)
+    return Split(parts), graph.person, [*known.notes, *dataset.notes_on_neighbours(model.alignment.hide_neighbours)]
 
 
 def _in_words(spans: Spans, scale: AgeScale) -> str:

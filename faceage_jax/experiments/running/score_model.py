@@ -84,4 +84,4 @@ def _notes(model: SavedModel, dataset: Dataset, predictions: Predictions) -> lis
         notes.append(f"The score includes {wording.count_of(outside, 'label')} outside the model's {scale}.")
     if model.alignment.method != dataset.description.alignment.method:
         notes.append(f"The data set is not aligned as the model's was (--align={model.alignment.method}).")
-    return notes
+    return notes + dataset.notes_on_neighbours(model.alignment.hide_neighbours)

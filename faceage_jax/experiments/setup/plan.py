@@ -164,6 +164,11 @@ class Plan:
                 "The source model's photos were prepared with another --align, and it or this data set is from an "
                 "earlier release. Near-copies of those photos may go unrecognised."
             )
+        if self.pipeline.alignment.hide_neighbours:
+            notes += [note for dataset in self.sets.also for note in dataset.notes_on_neighbours(model_hides=True)]
+        elif any(model.alignment.hide_neighbours for model in self.sources):
+            loss = "Otherwise the new model does not hide them in `predict`, although its source model does."
+            notes += [f"{note} {loss}" for note in self.dataset.notes_on_neighbours(model_hides=True)]
         if known := int((self.protocol.given_val & self.known.trained).sum()):
             photos = wording.count_of(known, "photo")
             notes.append(f"Left out of validation: {photos} of people whom the source model trained on.")
