@@ -3,7 +3,7 @@
     python -m faceage_jax.main --config=configs/abc_swin.py
     faceage train --config=abc_swin:dataset=utkface_holdout,also=utkface,teacher=MODEL,size=tiny,res=112,epochs=4
 
-Expect a test MAE of about 5.2 years from the first, on drawn faces in two minutes of a laptop, and 4.7 from the second,
+Expect a test MAE of about 5 years from the first, on drawn faces in two minutes of a laptop, and 4.7 from the second,
 on UTKFace. docs/benchmarks.md has the teacher, and more results.
 """
 

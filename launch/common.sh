@@ -2,7 +2,7 @@
 # Shared by the launchers.
 
 readonly PREEMPTED=75   # faceage saved after SIGTERM; running it again resumes.
-readonly UNAVAILABLE=69 # Storage, the Hub or another host failed, which may pass.
+readonly UNAVAILABLE=69 # Storage, the Hub or another host failed, perhaps only for a while.
 readonly ABORTED=134    # JAX noticed a lost host before faceage did.
 dry_run=false
 

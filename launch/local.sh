@@ -7,7 +7,7 @@
 #   --devices=1     devices for each
 #   --platform=cpu  cpu, or gpu to deal out the visible cards
 #   --port=N        the coordinator's; default: a free one
-#   --restarts=10   how often to start again after a preemption (status 75) or a passing failure (69)
+#   --restarts=10   how often to start again after a preemption (status 75) or a transient failure (69)
 #
 # FACEAGE names the command (default: faceage). SIGTERM to this script saves, and ends it with status 75.
 set -euo pipefail

@@ -8,7 +8,7 @@
 #   --memory=  --partition=  --account=       default: the cluster's
 #   --folds=0-4   an array job with a fold of `evaluate` in each task; 0-81%8 runs eight at a time
 #   --grace=120   seconds before the time limit at which the run saves, to be requeued
-#   --restarts=10 how often a passing failure (status 69) requeues the job
+#   --restarts=10 how often a transient failure (status 69) requeues the job
 #
 # The job inherits this shell's environment and folder. FACEAGE names the command (default: faceage).
 set -euo pipefail

@@ -30,7 +30,7 @@ srun "--cpus-per-task=$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 "${com
 status=$?
 ((status <= 180 || status == 255)) || status=$((status - 180))
 
-# 75 is a run that saved after SIGTERM, and 69 or 134 a failure that may pass. Slurm's own count takes in both.
+# 75 is a run that saved after SIGTERM, and 69 or 134 a transient failure. Slurm's own count takes in both.
 failures=.faceage-failures-$SLURM_JOB_ID
 again=$((status == 75))
 if ((status == 69 || status == 134)) && echo >>"$failures"; then again=$(($(wc -l <"$failures") <= restarts)); fi

@@ -13,7 +13,7 @@
 #
 #   --type=v5litepod-16 (for `check`, v5litepod-1)  --runtime=v2-alpha-tpuv5-lite  --spot=false
 #   --project=  --service-account=   default: gcloud's, and the project's
-#   --restarts=10   how often to start again after a preemption or a passing failure
+#   --restarts=10   how often to start again after a preemption or a transient failure
 #   --dry-run       only print the calls
 #
 # A run goes on without this script, and the same `run` follows it again. Ctrl-C saves and stops it.
