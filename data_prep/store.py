@@ -55,7 +55,9 @@ def store(
     photos = sorted(_each(_digested, source.photos, problems, "Checking"), key=_content)
     problems.refuse_if_too_many()
 
-    detector = Detector(detector_path) if alignment.method == "auto" else None
+    # Only FG-NET gives landmarks, and its photos show one person each. So it needs no detector.
+    detects = alignment.method == "auto" and any(photo.landmarks is None for photo in photos)
+    detector = Detector(detector_path) if detects else None
     landmarks = [photo.landmarks.tolist() for photo in photos if photo.landmarks is not None]
     preparation = files.fingerprint([_PREPARATION, detector and detector.sha256, landmarks, alignment.hide_neighbours])
     description = dataclasses.replace(source.description, alignment=alignment, preparation=preparation)
