@@ -160,7 +160,7 @@ def test_what_a_model_trained_on_stays_out_of_later_scores(lopo, faceage, tmp_pa
     tune = f"--config={CONFIG},dataset=later,size=nano,init={source}"
     _, out, err = faceage("train", tune, "--config.model.max_age=90", f"--workdir={tmp_path}/c")
     assert "6 photos of 2 people" in out
-    assert "The head keeps what it knows" in err
+    assert "The head starts from the trained model" in err
     assert people("a") == people("c") == people("b") - {"p7"} == {"p8", "p9", "p10", "p11"}
     # The fine-tuned model remembers its parent's people too.
     faceage("evaluate", f"--model={tmp_path}/c", "--dataset=folk", f"--workdir={tmp_path}/d")

@@ -84,7 +84,9 @@ class StartingPoint:
             if alike := _head_layout(self.trained.architecture) == _head_layout(architecture):
                 nnx.update(model.head, nnx.state(source))
             if alike or model.head.inherit(source):
-                log.info("The head keeps what it knows of %s.", self.trained.architecture.scale)
+                log.info(
+                    "The head starts from the trained model's head, which covers %s.", self.trained.architecture.scale
+                )
             else:
                 log.info("The trained model's head is of another kind or shape, so a new head is initialised.")
         return learning_weights(model)
