@@ -32,6 +32,7 @@ def test_the_plan_is_that_of_the_real_run_and_nothing_is_written(faceage, tmp_pa
     assert plan["memory_bytes"] > 3 * 4 * parameters  # The weights, and Adam's two moments.
     assert plan["flops"] == pytest.approx(2 * 2 * 32 * parameters, rel=0.6)  # Two products for 32 images a device.
     assert 0 < plan["least_seconds"] < plan["steps"] * plan["batch"] / run.metrics["speed"]["images_per_second"]
+    assert "frozen blocks" in plan["notes"][0]
     assert "The run fits." in faceage("plan", f"--config={FROZEN}")[1]
 
 

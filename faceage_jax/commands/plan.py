@@ -45,7 +45,7 @@ def _verdict(plan: dict[str, Any]) -> str:
     if plan["fits"]:
         return "The run fits."
     if not (settings := plan["settings_that_fit"]):
-        return "The run does not fit, even one image at a time. Use a lower res, a smaller size, or larger devices."
+        return "The run does not fit, even one image at a time. Lower the batch, the res or the size."
     flags = (f"--config.{key}={json.dumps(value)}" for key, value in settings.items())
     return f"The run does not fit. It fits with {' '.join(flags)}"
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -105,8 +105,18 @@ def summary(plan: Plan, machine: Machine) -> dict[str, Any]:
         "flops": flops,
         "bound_by": max(seconds, key=seconds.__getitem__),
         "least_seconds": steps * max(seconds.values()),
-        "notes": plan.notes(),
+        "notes": [*plan.notes(), *_not_counted(plan)],
     }
+
+
+def _not_counted(plan: Plan) -> Iterator[str]:
+    if plan.frozen or plan.teacher:
+        yield (
+            "Memory and time do not include frozen blocks or a teacher. These run once for each photo before "
+            "training, and may need most of both."
+        )
+    if plan.cross_fits:
+        yield f"There is no validation set. {plan.config.cross_fit} more models are trained to calibrate the intervals."
 
 
 def _collectives(kernels: list[hlo.Kernel]) -> dict[str, dict[str, int]]:
