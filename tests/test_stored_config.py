@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+from ml_collections import ConfigDict
 from support import metrics_of, predictions_of
 
 import faceage_jax
@@ -114,3 +115,55 @@ def test_only_host_0_looks_at_the_workdir(half_done, monkeypatch):
         with resolve.Request(CONFIG, OVERRIDES, data_root()).planned(named) as (plan, folder):
             assert plan.config.batch == 64
             assert str(folder) == str(half_done)
+
+
+def planned(config, workdir=None, **overrides):
+    with resolve.Request(config, OVERRIDES | overrides, data_root()).planned(workdir) as (plan, folder):
+        return plan.config, str(folder)
+
+
+def test_a_new_seed_takes_a_stored_seeds_settings_only_if_nothing_else_differs(half_done, monkeypatch):
+    half_done.rename("runs/seed_0")
+    later_release(monkeypatch)
+    assert planned(f"{CONFIG},seed=1", "runs/seed_1")[0].batch == 64
+    other, _ = planned(f"{CONFIG},seed=1,batch=16", "runs/seed_1")
+    assert other.optimizer.learning_rate == pytest.approx(3e-3 * 0.5**0.5)
+
+
+def as_format_4(workdir, **changes):
+    """Rewrites a run's record as that format held it, with `changes` to its config."""
+    record = json.loads((workdir / "config.json").read_text())
+    config = ConfigDict(
+        {key: value for key, value in record["config"].items() if key not in ("set_by_user", "extends")}
+    )
+    config.update_from_flattened_dict(changes)
+    model = {kind: {"name": config.model[kind]} for kind in ("backbone", "head")} | {"scale": {"groups": []}}
+    identity = {key: record["identity"][key] for key in ("data", "init", "frozen", "protocol", "fold")}
+    record |= {"format_version": 4, "config": config.to_dict(), "identity": identity | {"model": model}}
+    (workdir / "config.json").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    ("changes", "choices", "same"),
+    [
+        ({}, "", True),
+        ({"model.head": "prior"}, ",head=softmax", False),
+        ({"batch": 16, "optimizer.learning_rate": 2e-4}, ",batch=16", False),
+    ],
+)
+def test_a_run_of_format_4_is_found_only_by_its_own_command(half_done, changes, choices, same):
+    as_format_4(half_done, **changes)
+    old = half_done.rename(half_done.with_name("siglip-demo-01234567"))
+    assert (planned(CONFIG + choices)[1] == str(old)) == same
+
+
+def test_a_run_of_format_4_keeps_a_rate_that_ignored_its_config_files_batch(half_done, tmp_path):
+    rate = 1e-3 * (64 / 32) ** 0.5
+    as_format_4(half_done, **{"batch": 16, "optimizer.learning_rate": rate})
+    (file := tmp_path / "mine.py").write_text(
+        "from faceage_jax.configs import siglip\n"
+        "def get_config(options):\n    config = siglip.get_config(options)\n    config.batch = 16\n    return config\n"
+    )
+    config, folder = planned(f"{file}:res=32,epochs=4")
+    assert folder == str(half_done)
+    assert config.optimizer.learning_rate == rate

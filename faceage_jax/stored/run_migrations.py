@@ -42,11 +42,13 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
     if machine_batch := config.pop("machine_batch", 0):
         defaults.add("batch")
     # The recipe's rate ignored a batch that a config file set.
-    recipe_batch = machine_batch or (32 if config["size"] == "nano" else 16)
-    recipe_rates = np.array([2e-4, 1e-3, 2e-3, 2.25e-3]) * (recipe_batch / 32) ** 0.5
+    nano, siglip = config["size"] == "nano", config["model.backbone"] == "siglip"
+    recipe_batch = machine_batch or (64 if siglip else 32 if nano else 16)
+    rates = [1e-3 if nano else 1e-5] if siglip else [2e-3] if nano else [2e-4, 1e-3, 2.25e-3]
+    recipe_rates = np.array(rates) * (recipe_batch / 32) ** 0.5
     if config["recipe"] == "tuned" and config["batch"] != recipe_batch and config[_RATE] in recipe_rates:
         defaults.add(_RATE)
-    if config["name"] == "siglip" and config["model.head"] == "prior":  # It was the default for bare weights too.
+    if siglip and not nano and config["model.head"] == "prior":  # It was the default for bare weights too.
         defaults.add("model.head")
     users = sorted(config.keys() - defaults)
     config["model.ordinal.shared"] = False

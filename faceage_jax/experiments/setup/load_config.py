@@ -43,6 +43,9 @@ def load_config(named: str, overrides: Mapping[str, Any] | None = None, default_
 
     recipe = flatten(BUILT_IN[config.extends](given).to_dict()) if config.extends in BUILT_IN else neutral_defaults()
     by_file = {key for key, value in flatten(config.to_dict()).items() if value != recipe.get(key)}
+    if "batch" in by_file and config.extends in BUILT_IN:  # A rate that only follows the file's batch is a default.
+        followed = BUILT_IN[config.extends](given | {"batch": str(config.batch)}).optimizer.learning_rate
+        by_file -= {"optimizer.learning_rate"} if config.optimizer.learning_rate == followed else set()
     for key, value in settings.items():
         _set(config, key, value)
     if config.runtime.accumulate < 1:
@@ -51,6 +54,7 @@ def load_config(named: str, overrides: Mapping[str, Any] | None = None, default_
         raise UserError(f"face_zoom is {config.face_zoom}. Set it from 1 to {MAX_ZOOM:g}.")
     if config.teacher_weight > 1:
         raise UserError(f"teacher_weight is {config.teacher_weight}. Set it from 0 to 1.")
+    by_file |= {"model.head"} if "head" in choices else set()
     config.set_by_user = sorted({*choices, *by_file, *(key for key in settings if settings[key] is not None)})
     return config.lock()
 

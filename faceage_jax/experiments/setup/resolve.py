@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -15,7 +15,7 @@ from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.setup import dry_run
 from faceage_jax.experiments.setup import workdir as workdirs
-from faceage_jax.experiments.setup.identity import differences, settings_of
+from faceage_jax.experiments.setup.identity import differences, flatten, settings_of, without_seed
 from faceage_jax.experiments.setup.load_config import load_config, refuse_ignored_fields, resumed_config, settings_in
 from faceage_jax.experiments.setup.machine import Machine
 from faceage_jax.experiments.setup.plan import Plan, make_plan, open_sets
@@ -67,19 +67,29 @@ class Request:
             return None
         if "scored_model" in record["identity"]:
             raise UserError(f"{named} holds another run: the score of a trained model. Choose another --workdir.")
-        return make_plan(self._resumed(record), self._data, record), workdirs.resolved(named)
+        if workdirs.home_of(folder := workdirs.resolved(named)) == folder:
+            return make_plan(self._resumed(record), self._data, record), folder
+        # The record may be another seed's, which counts only if nothing but the seed differs.
+        plan = self._if_same_run(record, without_seed)
+        return (plan, folder) if plan else None
 
     def _in_default_workdir(self, fold: int | str) -> tuple[Plan, epath.Path] | None:
         """Finds the run that the same command began, maybe on another machine or under an earlier release."""
-        dataset = self._sets[0]
-        for folder, record in hosts.on_lead(lambda: workdirs.default_runs(self.config.name, dataset.name)):
-            stored, config = record["identity"], self._resumed(record)
-            wanted = settings_of(config.to_dict()) | {"data": dataset.fingerprint, "fold": fold}
-            if not differences({key: stored.get(key) for key in wanted}, wanted):
-                plan = make_plan(config, self._data, record)
-                if not differences(stored, plan.identity(fold)):
-                    return plan, workdirs.resolved(folder)
+        name = self._sets[0].name
+        for folder, record in hosts.on_lead(lambda: workdirs.default_runs(self.config.name, name)):
+            if record["identity"]["fold"] == fold and (plan := self._if_same_run(record, flatten)):
+                return plan, workdirs.resolved(folder)
         return None
+
+    def _if_same_run(self, record: dict[str, Any], compared: Callable[[Any], dict[str, Any]]) -> Plan | None:
+        """Loads a stored run, if it agrees with this request in the `compared` part of their identities."""
+        config, stored = self._resumed(record), compared(record["identity"])
+        # Settings and data come first, because a plan is slow to make, and another run's may not be valid.
+        wanted = compared(settings_of(config.to_dict()) | {"data": self._sets[0].fingerprint})
+        if differences({key: stored.get(key) for key in wanted}, wanted):
+            return None
+        plan = make_plan(config, self._data, record)
+        return None if differences(stored, compared(plan.identity(stored["fold"]))) else plan
 
     def _resumed(self, record: dict[str, Any]) -> ConfigDict:
         stored = record["config"]
