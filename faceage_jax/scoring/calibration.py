@@ -11,6 +11,7 @@ from jaxtyping import Float
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.distribution import COVERAGE, Estimate, Spread, Years
+from faceage_jax.scoring import challenge
 from faceage_jax.scoring.age_limits import AgeLimited
 from faceage_jax.scoring.uncertainty import People, effective_count
 
@@ -33,6 +34,7 @@ class Calibration(AgeLimited):
     offset: float = 0.0
     minors: int = 0  # The number of validation photos of minors that `challenge_ages` rests on.
     challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
+    estimates_by_age: challenge.Counts = dataclasses.field(default_factory=dict)  # What an age check rests on.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -54,6 +56,7 @@ class Calibration(AgeLimited):
             images=len(ages),
             minors=int((labels[:, 1] < ADULT).sum()),
             challenge_ages=challenge_ages(spread.age, labels),
+            estimates_by_age=challenge.count(spread.age[exact], ages, people),
         )
         if len(np.unique(people)) < MIN_PEOPLE:
             return plain

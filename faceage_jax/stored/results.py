@@ -48,7 +48,9 @@ class FoldRecord:
         return cls(fold, len(seen), dataset.count_people(seen), train, val, copies, overlap, no_face, **more)
 
     def under(self, calibration: Calibration) -> "FoldRecord":
-        return dataclasses.replace(self, calibration=dataclasses.asdict(calibration))
+        """Records a calibration without its table of estimates, which is too long to repeat for every fold."""
+        brief = dataclasses.asdict(calibration, dict_factory=lambda fields: dict(fields) | {"estimates_by_age": {}})
+        return dataclasses.replace(self, calibration=brief)
 
 
 def compose(
