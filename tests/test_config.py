@@ -39,7 +39,7 @@ def test_a_file_a_name_and_a_flag_give_the_same_config():
         (["--config=abc_swin", "--config.teacher_weight=0.2"], "needs a teacher"),
         (["--config=abc_swin", "--config.model.forest.trees=3"], "needs a model with the part 'forest'"),
         (["--config=abc_swin", "--config.optimizer.plateau_patience=3"], "needs optimizer.schedule=plateau"),
-        (["--config=siglip:head=prior"], "init=zero-shot"),
+        (["--config=siglip:head=prior"], "init=builtin"),
         (["--config=abc_swin:machine_batch=8"], "no key 'machine_batch'"),
         (["--config=abc_swin:epochs=0"], "1 or more"),
         (["--config=abc_swin:size=huge"], "nano, tiny, base"),

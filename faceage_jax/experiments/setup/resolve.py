@@ -20,7 +20,7 @@ from faceage_jax.experiments.setup.load_config import load_config, refuse_ignore
 from faceage_jax.experiments.setup.machine import Machine
 from faceage_jax.experiments.setup.plan import Plan, make_plan, open_sets
 from faceage_jax.io.buckets import PathLike
-from faceage_jax.models.heads.prior import check_captions
+from faceage_jax.models.heads.prior import check_prior
 from faceage_jax.runtime import xla
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Request:
         sizes = machine.batch_sizes(self.config, lambda: sum(len(one.rows) for one in self._sets))
         for batch in sizes:
             plan = make_plan(self._load(batch), self._data, machine=machine)
-            check_captions(plan.architecture.head, plan.start.trained.arrays if plan.start.trained else {})
+            check_prior(plan.architecture.head, plan.start.trained.arrays if plan.start.trained else {})
             if batch == sizes[-1] or dry_run.compile_step(plan, machine).fits:
                 break
         return plan

@@ -1,4 +1,7 @@
-"""The prior head starts from SigLIP's similarity to a caption for each age, and learns a smooth correction."""
+"""The prior head adds a smooth, learned correction to the fixed logits of a built-in model, which are its prior.
+
+Training never changes the prior, so weight decay pulls the head towards the built-in model's answers.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -22,7 +25,8 @@ from faceage_jax.models.registry import register
 _AGES = np.arange(OLDEST + 1, dtype=np.float32)[None]
 _TEMPERATURE = 117.0  # SigLIP's own.
 _RARITY = 0.3 * np.maximum(_AGES - 90, 0)  # Captions don't know how few people live that long.
-_BROAD, _FINE = 6, 32  # The number of curves over the ages that each correction sums.
+_BROAD, _FINE = 6, 32  # The numbers of curves over the ages that are summed.
+_PRIOR_UNITS = 128
 
 
 @register("prior")
@@ -34,6 +38,7 @@ class PriorSpec(HeadSpec):
     sigma_growth: float = 0.05  # Added for each year of age.
     minors_weight: float = 1.0  # Multiplies the loss of ages under 18.
     middle_weight: float = 1.0  # Multiplies the loss of ages 35 to 59.
+    captions: bool = True  # The prior compares the face with captions, as in earlier releases. It follows from `init`.
 
     def __post_init__(self) -> None:
         if not 0 <= self.dropout < 1 or self.sigma <= 0:
@@ -45,22 +50,41 @@ class PriorSpec(HeadSpec):
         return PriorHead(self, width, scale, rngs)
 
 
-class PriorHead(Head):
-    """The prior head. The first half of its features is an embedding, which is compared with `captions`."""
+class FittedPrior(nnx.Module):
+    """A small network from features to logits. benchmarks/rebuild_shipped.py fits it, and `init` brings it."""
 
+    def __init__(self, width: int) -> None:
+        self.linear = nnx.Variable(jnp.zeros((width, _FINE)))
+        self.hidden = nnx.Variable(jnp.zeros((width, _PRIOR_UNITS)))
+        self.hidden_bias = nnx.Variable(jnp.zeros(_PRIOR_UNITS))
+        self.output = nnx.Variable(jnp.zeros((_PRIOR_UNITS, _FINE)))
+        self.bias = nnx.Variable(jnp.zeros(OLDEST + 1))
+
+    def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch ages"]:
+        units = gelu(x @ self.hidden[...] + self.hidden_bias[...][None])
+        return (x @ self.linear[...] + units @ self.output[...]) @ _bumps(_FINE) + self.bias[...][None]
+
+
+class PriorHead(Head):
     def __init__(self, spec: PriorSpec, width: int, scale: AgeScale, rngs: nnx.Rngs) -> None:
         self.spec, self.scale = spec, scale
-        self.captions = nnx.Variable(jnp.zeros((width // 2, OLDEST + 1)))  # Never trained: `zero-shot` brings them.
+        if spec.captions:
+            self.captions = nnx.Variable(jnp.zeros((width // 2, OLDEST + 1)))
+        else:
+            self.prior = FittedPrior(width)
         self.broad = Dense(width, _BROAD, "float32", rngs, std=0)
         if spec.hidden:
             self.hidden = Dense(width, spec.hidden, "float32", rngs)
             self.fine = Dense(spec.hidden, _FINE, "float32", rngs, std=0)
 
     def __call__(self, features: Float[Array, "batch width"], keys: Keys) -> Outputs:
-        halves = features.reshape(-1, 2, features.shape[1] // 2)
-        halves *= jax.lax.rsqrt(jnp.square(halves).sum(-1, keepdims=True) + 1e-12)
-        x = dropout(halves.reshape(-1, features.shape[1]) * halves.shape[-1] ** 0.5, self.spec.dropout, keys)
-        logits = _TEMPERATURE * halves[:, 0] @ self.captions[...] - _RARITY + self.broad(x) @ _bumps(_BROAD)
+        x = normalised(features)
+        if self.spec.captions:  # The first half of the features is SigLIP's embedding.
+            logits = _TEMPERATURE * _unit_halves(features)[:, 0] @ self.captions[...] - _RARITY
+        else:
+            logits = self.prior(x)
+        x = dropout(x, self.spec.dropout, keys)
+        logits += self.broad(x) @ _bumps(_BROAD)
         if self.spec.hidden:
             logits += self.fine(gelu(self.hidden(x))) @ _bumps(_FINE)
         if self.scale.groups:
@@ -78,21 +102,37 @@ class PriorHead(Head):
         return Estimate(distribution.mean(probabilities, self.scale), probabilities)
 
     def inherit(self, trained: Head) -> bool:
-        if not isinstance(trained, PriorHead):
+        if not isinstance(trained, PriorHead) or trained.spec.captions != self.spec.captions:
             return False
-        self.captions, self.broad = trained.captions, trained.broad
+        if self.spec.captions:
+            self.captions = trained.captions
+        else:
+            self.prior = trained.prior
+        self.broad = trained.broad
         if self.spec.hidden and trained.spec.hidden == self.spec.hidden:
             self.hidden, self.fine = trained.hidden, trained.fine
         return True
 
 
-def check_captions(head: HeadSpec, source_arrays: Mapping[str, np.ndarray]) -> None:
-    """Refuses to train a prior head if the model in `init`, whose arrays these are, brings no captions."""
-    if isinstance(head, PriorSpec) and not np.any(source_arrays.get("head.captions", 0)):
+def check_prior(head: HeadSpec, source_arrays: Mapping[str, np.ndarray]) -> None:
+    """Refuses to train a prior head if the model in `init`, whose arrays these are, does not bring its prior."""
+    if not isinstance(head, PriorSpec):
+        return
+    if not np.any(source_arrays.get("head.captions" if head.captions else "head.prior.linear", 0)):
         raise UserError(
-            "head=prior starts from SigLIP's captions for each age, and the weights in init have none. Use the siglip "
-            "config at size=base with init=zero-shot or init=builtin, or choose another head, such as head=softmax."
+            f"head=prior starts from a built-in model's {'captions' if head.captions else 'head'}, which the weights "
+            "in init lack. Use the siglip config with init=builtin, or choose another head, such as head=softmax."
         )
+
+
+def normalised(features: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
+    """Scales each half of the features to a mean square of 1."""
+    return _unit_halves(features).reshape(features.shape) * (features.shape[1] // 2) ** 0.5
+
+
+def _unit_halves(features: Float[Array, "batch width"]) -> Float[Array, "batch 2 half"]:
+    halves = features.reshape(-1, 2, features.shape[1] // 2)
+    return halves * jax.lax.rsqrt(jnp.square(halves).sum(-1, keepdims=True) + 1e-12)
 
 
 def _bumps(count: int) -> Float[np.ndarray, "count ages"]:
