@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Most programs here run for less time than LLVM takes to optimise them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
