@@ -12,7 +12,7 @@ from faceage_jax.faces.align import TEMPLATE, Alignment, model_input
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import read_photo
 from faceage_jax.faces.detect import Detector
-from faceage_jax.faces.yunet import Detection
+from faceage_jax.faces.yunet import PASS_SIDES, Detection, TooManyFaces, YuNet
 
 
 @given(st.floats(-60, 60), st.floats(0.5, 4))
@@ -95,6 +95,46 @@ def test_a_large_face_in_a_sideways_phone_photo(portraits, tmp_path):
             image.resize((3000, round(image.height * zoom))).rotate(90, expand=True).save(tmp_path / "a.jpg", exif=exif)
         (face,) = Detector().all_faces(read_photo(tmp_path / "a.jpg"))
         assert np.abs(face.landmarks[:2] - photo.landmarks[:2] * zoom).max() < 200
+
+
+def test_onnx_runtime_detects_what_opencv_does(portraits):
+    pytest.importorskip("onnxruntime")
+    plain, fast = YuNet(), YuNet(fast=True)
+    assert fast._fast
+    photos = [read_photo(photo.file) for photo in portraits[:6]]
+    for photo in [*photos, np.hstack([cv2.resize(photo, (120, 150)) for photo in photos])]:
+        expected, found = (
+            [[*face.box, *face.landmarks.ravel(), face.score] for face in yunet.search(photo, PASS_SIDES, False)]
+            for yunet in (plain, fast)
+        )
+        assert expected
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+    assert fast.in_picture(np.zeros((160, 160, 3), np.uint8)) == []
+
+
+@pytest.mark.parametrize("shape", [(4032, 3024), (3001, 2003)])
+def test_halving_a_large_photo_does_not_move_its_crop(shape, monkeypatch):
+    photo = cv2.resize(np.random.default_rng(0).integers(0, 256, (40, 30, 3), np.uint8), shape[::-1])
+    landmarks = np.array(TEMPLATE) * shape[1] / 300 + 100
+    halved = Alignment().cut(photo, landmarks)
+    monkeypatch.setattr("faceage_jax.faces.align._LARGE_PIXELS", np.inf)
+    assert 0 < np.abs(halved.astype(int) - Alignment().cut(photo, landmarks)).mean() < 0.5
+
+
+def test_a_small_face_beside_a_close_up_in_a_phone_photo(portraits):
+    photo = cv2.resize(read_photo(portraits[3].file), (3024, 4032))
+    photo[40:160, 40:140] = cv2.resize(read_photo(portraits[5].file), (100, 120), interpolation=cv2.INTER_AREA)
+    close_up, small = Detector(fast=True).all_faces(photo)
+    assert close_up.box.size > 1008
+    assert small.box.centre == pytest.approx((90, 100), abs=20)
+
+
+def test_a_crowd_is_refused_before_each_face_is_looked_at(portraits, monkeypatch):
+    crowd = np.tile(cv2.resize(read_photo(portraits[3].file), (80, 100)), (4, 5, 1))
+    assert len(Detector(max_faces=20).all_faces(crowd)) == 20
+    monkeypatch.delattr(detect, "looked_at_again")
+    with pytest.raises(TooManyFaces, match="limit of 19"):
+        Detector(max_faces=19).all_faces(crowd)
 
 
 def test_small_faces_in_a_large_group_photo(portraits):

@@ -18,6 +18,7 @@ SIDE = 256
 TEMPLATE = ((93.5, 116.0), (161.5, 116.0), (127.5, 155.0), (99.0, 194.0), (156.0, 194.0))
 MAX_ZOOM = 2.0
 _TRIMMED_ABOVE = 0.86  # Of the height that a zoom takes away.
+_LARGE_PIXELS = 2_500_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Alignment:
         if landmarks is None:
             return resize(centre_crop(photo, min(photo.shape[:2])), self.side)
         template = np.array(self.template)
+        # A warp blurs a little, so the face stays at least twice as large as its crop.
+        photo, factor = halved_if_large(photo, 0.5 / np.hypot(*similarity(landmarks, template)[:, 0]))
+        if factor > 1:
+            landmarks = (landmarks + 0.5) / factor - 0.5
         warp = similarity(landmarks, template)
         shrink = int(1 / np.hypot(warp[0, 0], warp[1, 0]))
         if shrink < 2:
@@ -82,6 +87,17 @@ def similarity(source: Landmarks, target: Landmarks) -> Float[np.ndarray, "2 3"]
     turn = np.vdot(centred, end - end.mean()) / np.vdot(centred, centred)
     shift = end.mean() - turn * start.mean()
     return np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
+
+
+def halved_if_large(photo: Rgb, most: float) -> tuple[Rgb, int]:
+    """Shrinks a large photo by a power of two, up to `most`, and returns it with that factor.
+
+    OpenCV averages over a factor of two several times as fast as over any other.
+    """
+    factor = 1
+    while 2 * factor <= min(most, *photo.shape[:2]) and photo.shape[0] * photo.shape[1] > _LARGE_PIXELS:
+        photo, factor = cv2.resize(photo, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), 2 * factor
+    return photo, factor
 
 
 def resize(square: Rgb, side: int) -> Rgb:

@@ -1,6 +1,7 @@
 """Crops each face of a photo for a model, and collects the facts that decide whether its age can be trusted."""
 
 import dataclasses
+import math
 import os
 
 import numpy as np
@@ -34,9 +35,11 @@ class FaceCrop:
 class FaceCropper:
     """Finds faces and crops them as one model needs them. It is safe to share between threads."""
 
-    def __init__(self, alignment: Alignment, res: int, detector: str | os.PathLike[str] | None) -> None:
+    def __init__(
+        self, alignment: Alignment, res: int, detector: str | os.PathLike[str] | None, max_faces: float = math.inf
+    ) -> None:
         self._alignment, self._res = alignment, res
-        self._detector = Detector(detector) if alignment.method == "auto" else None
+        self._detector = Detector(detector, fast=True, max_faces=max_faces) if alignment.method == "auto" else None
 
     def in_photo(self, photo: Photo, cropped: bool) -> list[FaceCrop]:
         def search(reduce: bool) -> tuple[list[FaceCrop], float]:

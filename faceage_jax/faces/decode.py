@@ -49,6 +49,10 @@ class UnreadablePhoto(UserError):
     """A photo that cannot be decoded. The message is only the reason, and the caller adds the path."""
 
 
+class TooManyPixels(UserError):
+    """A photo is larger than the limit that the caller set."""
+
+
 class Decoded(NamedTuple):
     pixels: Rgb
     reduction: float = 1.0  # The photo's full width divided by the width of `pixels`.
@@ -79,6 +83,15 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
             for _ in range(min(math.ceil(image.width * image.height / 1e6), _MEGAPIXELS_AT_ONCE)):
                 held.enter_context(_megapixels)
         yield Decoded(_srgb_pixels(image, file), reduction)
+
+
+def check_header(content: bytes, max_megapixels: float) -> None:
+    """Raises TooManyPixels for a photo above the limit, without decoding it."""
+    limit = min(max_megapixels, MAX_PIXELS / 1e6)
+    with contextlib.ExitStack() as held, _calling_pillow(), contextlib.suppress(Image.DecompressionBombError):
+        if math.prod(_open(content, held)[1].size) <= limit * 1e6:
+            return
+    raise TooManyPixels(f"The photo is larger than the limit of {limit:g} megapixels. Send a smaller copy.")
 
 
 @shared

@@ -1,6 +1,7 @@
 """Finds the faces in a photo, whichever way up it is, and chooses the one that a label belongs to."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Sequence
 
@@ -22,13 +23,17 @@ _MOST_HINTS = 8  # For each search, which bounds the time that a cluttered photo
 class Detector:
     """Finds faces, largest first. It is safe to share between threads."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._yunet = YuNet(path)
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, fast: bool = False, max_faces: float = math.inf
+    ) -> None:
+        self._yunet = YuNet(path, fast, max_faces)
         self.sha256 = self._yunet.sha256
 
     def all_faces(self, photo: Rgb) -> list[Detection]:
         """Returns every detection, including those that are not `human`."""
-        return self._any_way_up(photo, stop_early=False)
+        faces = self._any_way_up(photo, stop_early=False)
+        self._yunet.check_count(len(faces))
+        return faces
 
     def main_faces(self, photo: Rgb) -> list[Detection]:
         """Returns the largest face and any of comparable size, exactly as `all_faces` finds them, but faster.

@@ -1,7 +1,9 @@
 """Runs the YuNet face detector. It finds only a range of face sizes, so a photo is searched at several scales."""
 
 import dataclasses
+import importlib.util
 import itertools
+import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,9 +14,10 @@ import numpy as np
 from jaxtyping import Float
 
 from faceage_jax.errors import UserError
-from faceage_jax.faces.align import TEMPLATE, Landmarks, similarity
+from faceage_jax.faces.align import TEMPLATE, Landmarks, halved_if_large, similarity
 from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb, quiet_opencv
+from faceage_jax.faces.fast_yunet import FastYuNet
 from faceage_jax.io import hub
 
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
@@ -32,6 +35,10 @@ _CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and slowe
 _MARGIN = 32  # YuNet misses a face that touches the frame.
 _SHARP_SIDE = 48  # A face smaller than this in a pass gets better landmarks from the next.
 _TILE, _TILE_OVERLAP = 1600, 192  # Tiles bound the memory; the overlap exceeds any face left to find.
+
+
+class TooManyFaces(UserError):
+    """A photo has more faces than the limit that the caller set."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +67,22 @@ class Detection:
 
 
 class YuNet:
-    """Runs the network through OpenCV. It is safe to share between threads."""
+    """Runs the network through OpenCV. It is safe to share between threads.
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+    With `fast`, it uses ONNX Runtime if that is installed. That rounds differently, so it is not for stored faces.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, fast: bool = False, max_faces: float = math.inf
+    ) -> None:
+        self._max_faces = max_faces
         self._path = _find_weights(path or os.environ.get("FACEAGE_DETECTOR"))
         self.sha256 = hub.sha256_of(self._path)
         self._per_thread = threading.local()
+        fast = fast and self.sha256 == PUBLISHED.sha256 and bool(importlib.util.find_spec("onnxruntime"))
+        self._fast = FastYuNet(self._path) if fast else None
         try:
-            self._network("passes")
+            self._network("passes", _HINT)
         except cv2.error as error:
             raise UserError(f"{self._path} is not a YuNet model. Give the path of a copy of {HUB_FILE}.") from error
 
@@ -77,37 +92,46 @@ class YuNet:
         settled: list[Detection] = []
         unsettled: list[Detection] = []
         hints: list[Detection] = []
+        halved, _ = halved_if_large(photo, long_side / PASS_SIDES[-2])  # All passes but the last start from this.
         for side in sides:
             # Only a small photo is enlarged, and only twice: more than that invents faces.
             scale = min(side / long_side, np.inf if side == PASS_SIDES[0] else 2 if long_side < 320 else 1)
-            for face in sorted(self._one_pass(photo, scale), key=lambda face: -face.score):
+            found = self._one_pass(halved if side <= PASS_SIDES[-2] else photo, photo.shape, scale)
+            for face in sorted(found, key=lambda face: -face.score):
                 rivals = settled if face.score >= LIKELY else settled + unsettled
                 if face.score < POSSIBLE:
                     hints.append(face)
                 elif not any(face.overlaps(known) for known in rivals):
                     unsettled = [known for known in unsettled if not face.overlaps(known)]
                     (unsettled if face.rough or face.score < LIKELY else settled).append(face)
+                    # A crowd is refused here, before the slower passes and the second looks.
+                    self.check_count(sum(known.score >= LIKELY for known in settled + unsettled))
             close_up = side == PASS_SIDES[-2] and any(face.box.size > _CLOSE_UP * long_side for face in settled)
             if side >= max(long_side, PASS_SIDES[1]) or close_up or (stop_early and settled):
                 break
         return settled + unsettled + sorted(hints, key=lambda face: -face.score)
 
+    def check_count(self, faces: int) -> None:
+        if faces > self._max_faces:
+            raise TooManyFaces(f"The photo has more faces than the limit of {self._max_faces}. Send a part of it.")
+
     def in_picture(self, picture: Rgb) -> list[Detection]:
         """Detects faces in a small square. Each size has a network of its own, as a change of size is costly."""
-        rows = self._detect(f"pictures_{len(picture)}", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+        rows = self._detect(f"pictures_{len(picture)}", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR), POSSIBLE)
         return [Detection(Box.from_xywh(*row[:4]), row[4:14].reshape(5, 2), float(row[14])) for row in rows]
 
-    def _one_pass(self, photo: Rgb, scale: float) -> Iterator[Detection]:
-        height, width = (max(1, round(side * scale)) for side in photo.shape[:2])
-        scaled = cv2.cvtColor(rescale(photo, width, height), cv2.COLOR_RGB2BGR)
-        to_photo = np.array([photo.shape[1] / width, photo.shape[0] / height])
+    def _one_pass(self, pixels: Rgb, shape: Sequence[int], scale: float) -> Iterator[Detection]:
+        """Searches a photo of the given `shape` at `scale`. `pixels` is that photo, or a smaller copy."""
+        height, width = (max(1, round(side * scale)) for side in shape[:2])
+        scaled = cv2.cvtColor(rescale(pixels, width, height), cv2.COLOR_RGB2BGR)
+        to_photo = np.array([shape[1] / width, shape[0] / height])
         for top, left in itertools.product(_tile_starts(height), _tile_starts(width)):
             tile = scaled[top : top + _TILE, left : left + _TILE]
             # Rounding up to YuNet's stride lets similar photos share one input size, which is costly to change.
             below, right = (_MARGIN + -side % 32 for side in tile.shape[:2])
             padded = cv2.copyMakeBorder(tile, _MARGIN, below, _MARGIN, right, cv2.BORDER_CONSTANT)
             origin = np.array([left, top])
-            for row in self._detect("passes", padded) - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0]):
+            for row in self._detect("passes", padded, _HINT) - _MARGIN * np.array([1, 1, 0, 0, *[1] * 10, 0]):
                 corner, size = row[:2], row[2:4]
                 cut_before = (corner < 2) & (origin > 0)
                 cut_after = (corner + size > _TILE - 2) & (origin + _TILE < (width, height))
@@ -117,21 +141,23 @@ class YuNet:
                 landmarks = (row[4:14].reshape(5, 2) + origin) * to_photo
                 yield Detection(box, landmarks, float(row[14]), rough=bool(size.prod() < _SHARP_SIDE**2))
 
-    def _detect(self, use: str, bgr: np.ndarray) -> Float[np.ndarray, "faces 15"]:
+    def _detect(self, use: str, bgr: np.ndarray, least_score: float) -> Float[np.ndarray, "faces 15"]:
         """Returns a row for each face: its box, its five landmarks and its score."""
-        (network := self._network(use)).setInputSize((bgr.shape[1], bgr.shape[0]))
+        if self._fast:
+            return self._fast.detect(bgr, least_score)
+        (network := self._network(use, least_score)).setInputSize((bgr.shape[1], bgr.shape[0]))
         _, rows = network.detect(bgr)
         return np.empty((0, 15)) if rows is None else rows
 
-    def _network(self, use: str) -> cv2.FaceDetectorYN:
+    def _network(self, use: str, score: float) -> cv2.FaceDetectorYN:
         if not hasattr(self._per_thread, use):
-            score = _HINT if use == "passes" else POSSIBLE
             with quiet_opencv():  # OpenCV 5 warns about a setting that it makes itself.
                 setattr(self._per_thread, use, cv2.FaceDetectorYN.create(str(self._path), "", (256, 256), score))
         return getattr(self._per_thread, use)
 
 
 def rescale(photo: Rgb, width: int, height: int) -> Rgb:
+    photo, _ = halved_if_large(photo, min(photo.shape[0] / height, photo.shape[1] / width))
     # Averaging over a whole factor is several times faster than over a fraction.
     factor = min(photo.shape[0] // height, photo.shape[1] // width)
     if factor >= 2:
