@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from faceage_jax.data_prep.prepare import prepare
     from faceage_jax.distribution import Estimate
     from faceage_jax.experiments.comparing.compare import compare
-    from faceage_jax.inference.answers import Face, Skipped, Track
+    from faceage_jax.inference.answers import AgeCheck, Face, Skipped, Track
     from faceage_jax.inference.estimator import AgeEstimator
     from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec, Link
     from faceage_jax.models.registry import register
 
 __version__ = "0.2.0"
 __all__ = [
-    "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features", "Head",
-    "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError",
+    "AgeCheck", "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features",
+    "Head", "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError",
     "calibrate", "compare", "evaluate", "plan", "prepare", "register", "train",
 ]  # fmt: skip
 _HOMES = {
@@ -31,7 +31,7 @@ _HOMES = {
     "api": ("Run", "calibrate", "evaluate", "plan", "train"),
     "data_prep.prepare": ("prepare",),
     "experiments.comparing.compare": ("compare",),
-    "inference.answers": ("Face", "Skipped", "Track"),
+    "inference.answers": ("AgeCheck", "Face", "Skipped", "Track"),
     "inference.estimator": ("AgeEstimator",),
     "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec", "Link"),
     "models.registry": ("register",),

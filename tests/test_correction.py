@@ -17,7 +17,7 @@ from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.correction import Correction, covered_spans
 
 YEARS, GRID = AgeScale(), np.linspace(0, 122, 489)
-BASE = Calibration(True, 500, 500, 1.3, 2.0, 0.1, 200, {"0.01": 30})
+BASE = Calibration(True, 500, 500, 1.3, 2.0, 0.1, challenge_ages={"0.01": 30})
 
 
 def estimate_of(ages):
@@ -51,7 +51,7 @@ def test_children_change_nothing_for_adults(bias, base):
     assert calibration.at(ages.mean()).calibrated
     assert calibration.at(40) == base
     assert calibration.at(ages.mean()).people == 15
-    assert calibration.challenge_ages == base.challenge_ages
+    assert calibration.challenge(18, 0.01) == base.challenge(18, 0.01)
 
 
 def test_the_ages_between_two_groups_stay_as_they_were():

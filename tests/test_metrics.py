@@ -13,7 +13,7 @@ from support import gaussians
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Dataset, Description, Row
 from faceage_jax.distribution import Estimate
-from faceage_jax.scoring import calibration, report
+from faceage_jax.scoring import report
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.metrics import score
 from faceage_jax.scoring.predictions import Predictions
@@ -100,12 +100,31 @@ def test_a_model_that_rejects_everyone_shows_both_error_rates():
         assert rates[name]["interval"] == pytest.approx(scipy.stats.binomtest(count, of).proportion_ci())
 
 
-def test_the_challenge_age_for_a_target_comes_from_the_minors_estimates():
-    estimates = np.concatenate([np.linspace(10, 29.8, 199), np.full(50, 60)])
-    labels = np.array([(15, 15)] * 199 + [(18, 18)] * 50)
-    ages = calibration.challenge_ages(estimates, labels)
-    assert ages == {"0.01": 30, "0.05": 29}
-    assert calibration.challenge_ages(estimates[199:], labels[199:]) == {}
+def test_the_evidence_for_an_age_check_by_hand():
+    ages, estimates = [2, 2, 15, 16, 17, 17, 18, 40, 40], [2, 3, 31, 20, 30, 29.9, 35, 29, 50]
+    rows = [Row("a", age, groups={"sex": sex}) for age, sex in zip(ages, ["<f>", "m"] * 5, strict=False)]
+    predictions = table(rows, estimates)
+    fold = results.FoldRecord(0, 0, 0).under(Calibration(estimates_by_age={"17": {"29": 50}, "40": {"40": 9}}))
+    run = dict.fromkeys(("name", "model", "init", "dataset", "synthetic", "recipe", "epochs", "batch", "seed"), "")
+    metrics = results.compose(run | {"protocol": "official"}, predictions, [fold], 1, [])
+    cautious, check = metrics["test"]["age_check_targets"].values()
+
+    def counts(rates):
+        return {name: (rate["count"], rate["of"]) for name, rate in rates.items() if rate["of"]}
+
+    assert (check["challenge_age"], check["validation_minors"], check["enough_minors"]) == ([30, 30], 50, True)
+    assert (cautious["challenge_age"], cautious["enough_minors"]) == ([42, 42], False)
+    assert check["false_accepts"]["interval"] == pytest.approx(scipy.stats.binomtest(1, 3).proportion_ci())
+    assert counts(check["accepted_by_age"]) == {"15": (1, 1), "16": (0, 1), "17": (1, 2), "18": (1, 1)}
+    assert {sex: counts(rates) for sex, rates in check["by_group"]["sex"].items()} == {
+        "<f>": {"false_accepts": (1, 1), "minors_accepted": (2, 3), "adults_rejected": (0, 2)},
+        "m": {"false_accepts": (0, 2), "minors_accepted": (0, 3), "adults_rejected": (1, 1)},
+    }
+    assert list(fold.calibration["estimates_by_age"]) == ["17"]
+    page = report.render(metrics, None, None)
+    assert "<tr><td>17</td>\n<td>1 of 2</td><td>50.0%</td>" in page
+    assert "<tr><td>&lt;f&gt;</td>\n<td>1 of 1</td>" in page
+    assert page.count("so that age is a cautious one") == 1
 
 
 def test_one_long_cell_costs_only_its_own_length():

@@ -103,6 +103,19 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="AGE",
         help="Add the probability that the person is at least this old. You can repeat the flag.",
     )
+    predict.add_argument(
+        "--age_check",
+        type=int,
+        metavar="AGE",
+        help="Pass a file with one face that is clearly this old, or refer it.",
+    )
+    predict.add_argument(
+        "--false_accepts",
+        type=float,
+        metavar="SHARE",
+        default=0.01,
+        help="With --age_check: the share of people in the two years under AGE who may pass. The default is 0.01.",
+    )
     predict.add_argument("--embedding", action="store_true", help="With --format=jsonl: add each face's features.")
     predict.add_argument("--cropped", action="store_true", help="Treat each photo as one face, and never skip it.")
     predict.add_argument("--draw", metavar="DIR", help="Write a copy of each file with the boxes and ages drawn on it.")

@@ -17,10 +17,12 @@ from faceage_jax.errors import UserError
 from faceage_jax.faces import listing
 from faceage_jax.faces.decode import UnreadablePhoto
 from faceage_jax.inference import age_fields
-from faceage_jax.inference.answers import OUTLIER, Face
+from faceage_jax.inference.age_check import Rule
+from faceage_jax.inference.answers import OUTLIER, Answers, Face
 from faceage_jax.inference.estimator import AgeEstimator
 from faceage_jax.runtime import xla
 from faceage_jax.scoring import out_of_distribution
+from faceage_jax.scoring.challenge import FALSE_ACCEPTS
 from faceage_jax.stored import model_info
 from faceage_jax.stored.model_info import ModelInfo
 
@@ -32,9 +34,12 @@ log = logging.getLogger(__name__)
 def run(args: argparse.Namespace) -> int:
     if args.embedding and args.format != "jsonl":
         raise UserError("--embedding needs --format=jsonl.")
+    if args.false_accepts != FALSE_ACCEPTS and args.age_check is None:
+        raise UserError("--false_accepts needs --age_check, such as --age_check=18.")
     model = model_info.load(args.model)
     age_fields.thresholds(args.at_least, model.scale)
     _warn_of_limits(model)
+    _warn_of_a_cautious_check(model, args)
     xla.dispatch_in_turn()  # Loading a JAX model starts here. Nothing else in this module imports JAX.
     with xla.compilation_cache():
         return predict_files(AgeEstimator(model, args.detector), args)
@@ -45,7 +50,8 @@ def predict_files(estimator: AgeEstimator, args: argparse.Namespace) -> int:
     # The files are listed before anything is drawn, so that copies in an input folder are not read back.
     paths = [photo for path in args.paths for photo in listing.photos_at(path)]
     drawn, explained = (pictures.PictureFolder(folder) if folder else None for folder in (args.draw, args.explain))
-    write = formats.FORMATS[args.format](formats.field_names(estimator.model, args.at_least or ()))
+    names = formats.field_names(estimator.model, args.at_least or ())
+    write = formats.FORMATS[args.format](names, args.age_check is not None)
 
     failed, doubts, outcomes = 0, collections.Counter[str | None](), _outcomes(estimator, paths, args)
     for outcome in tqdm.tqdm(outcomes, total=len(paths), unit="file", delay=10, disable=sys.stdout.isatty() or None):
@@ -68,18 +74,18 @@ def predict_files(estimator: AgeEstimator, args: argparse.Namespace) -> int:
 
 
 def _outcomes(estimator: AgeEstimator, paths: list[str], args: argparse.Namespace) -> Iterator[Outcome]:
+    asked = {name: getattr(args, name) for name in ("at_least", "age_check", "false_accepts")}
     for are_videos, group in itertools.groupby(paths, lambda path: listing.is_video(Path(path))):
         if not are_videos:
-            results = estimator.predict_many(
-                group, at_least=args.at_least, cropped=args.cropped, embedding=args.embedding
-            )
+            results = estimator.predict_many(group, **asked, cropped=args.cropped, embedding=args.embedding)
             yield from (Outcome(path or "", faces, faces.skipped, error) for path, faces, error in results)
             continue
         for path in group:
             try:
-                tracks = estimator.predict_video(path, at_least=args.at_least)
+                tracks = estimator.predict_video(path, **asked)
             except UnreadablePhoto as error:
-                yield Outcome(path, error=str(error), video=True)
+                rule = Rule.of(estimator.model, args.age_check, args.false_accepts)
+                yield Outcome(path, rule.decided(Answers(), str(error)), error=str(error), video=True)
             else:
                 yield Outcome(path, tracks, tracks.skipped, video=True)
 
@@ -92,3 +98,13 @@ def _warn_of_limits(model: ModelInfo) -> None:
         log.warning("This model's intervals are uncalibrated, because only %s in validation had exact ages.", basis)
     if model.alignment.method == "none":
         log.warning("This model was trained with --align=none, so it treats each whole photo as one face.")
+
+
+def _warn_of_a_cautious_check(model: ModelInfo, args: argparse.Namespace) -> None:
+    challenge = Rule.of(model, args.age_check, args.false_accepts).challenge
+    if challenge and not challenge.supported:
+        log.warning(
+            f"A rate of {args.false_accepts:g} needs the estimates of {1 / args.false_accepts - 1:,.0f} people near "
+            f"{args.age_check}, and this model stores {challenge.people:,}. So it takes the cautious challenge age "
+            f"{challenge.age}, whose rate is not known. Run `faceage calibrate` on photos of people near that limit."
+        )

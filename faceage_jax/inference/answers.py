@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -65,11 +65,27 @@ class Skipped(NamedTuple):
     last_second: float | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class AgeCheck:
+    """The decision of an age check on one photo or video. `refer` means that the age must be checked in another way."""
+
+    result: Literal["pass", "refer"]
+    reason: str
+    challenge_age: int  # A lower estimate is referred.
+    supported: bool  # False if the calibration cannot show the rate of false accepts, so the challenge age is cautious.
+
+    def __bool__(self) -> bool:
+        """Is true only for a pass, so that `if faces.age_check:` lets nobody else through."""
+        return self.result == "pass"
+
+
 Answer = TypeVar("Answer")
 
 
 class Answers(list[Answer]):
     """A list of the faces or tracks that got an age. Its attribute `skipped` lists the others."""
+
+    age_check: AgeCheck | None = None  # It is set if a check was asked for.
 
     def __init__(self, answers: Iterable[Answer] = (), skipped: Iterable[Skipped] = ()) -> None:
         super().__init__(answers)

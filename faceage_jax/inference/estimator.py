@@ -17,10 +17,12 @@ from faceage_jax.faces.crops import FaceCrop, FaceCropper
 from faceage_jax.faces.decode import Photo, Rgb, UnreadablePhoto
 from faceage_jax.faces.video import Video, frames_of
 from faceage_jax.inference import age_fields
+from faceage_jax.inference.age_check import Rule
 from faceage_jax.inference.age_fields import AtLeast, Thresholds
 from faceage_jax.inference.answers import Answers, Explanation, Face, Result, Skipped, Track
 from faceage_jax.runtime import parallel
 from faceage_jax.runtime.library_call import library_call
+from faceage_jax.scoring.challenge import FALSE_ACCEPTS
 from faceage_jax.stored import model_info
 from faceage_jax.stored.model_info import ModelInfo
 
@@ -65,6 +67,8 @@ class AgeEstimator:
         photo: Photo,
         *,
         at_least: AtLeast = None,
+        age_check: int | None = None,
+        false_accepts: float = FALSE_ACCEPTS,
         cropped: bool = False,
         boxes: Iterable[Sequence[float]] | None = None,
         embedding: bool = False,
@@ -73,20 +77,23 @@ class AgeEstimator:
 
         `photo` is a path, bytes, an open file, a PIL image or a uint8 RGB array. With `cropped`, it counts as one face.
         With `boxes` (x, y, width, height), each box counts as one face. Such faces are never skipped.
+        With `age_check`, the list's `age_check` says whether the photo shows one person who is clearly of that age.
         """
         if isinstance(photo, str | os.PathLike) and os.path.isdir(photo):
             raise UserError(f"{photo} is a folder. Use predict_many for folders.")
-        ages = self._ready(at_least)
+        ages, rule = self._ready(at_least), Rule.of(self.model, age_check, false_accepts)
         found = self._find(photo, cropped, None if boxes is None else _checked(boxes))
         if found.error:
             raise UnreadablePhoto(f"{wording.one_line(found.path or 'The photo')}: {found.error}")
-        return next(self._answer([found], ages, embedding)).faces
+        return next(self._answer([found], ages, rule, embedding)).faces
 
     def predict_many(
         self,
         photos: Photo | Iterable[Photo],
         *,
         at_least: AtLeast = None,
+        age_check: int | None = None,
+        false_accepts: float = FALSE_ACCEPTS,
         cropped: bool = False,
         embedding: bool = False,
     ) -> Iterator[Result[Face]]:
@@ -95,19 +102,29 @@ class AgeEstimator:
         An unreadable photo has an `error`, and does not stop the rest.
         """
         ages, waiting, each = self._ready(at_least), [], _one_by_one(photos)
+        rule = Rule.of(self.model, age_check, false_accepts)
         for found in parallel.map_in_threads(lambda photo: self._find(photo, cropped), each, decode.bulk):
             waiting.append(found)
             if sum(len(found.faces) or 0.25 for found in waiting) >= _BATCH:
-                yield from self._answer(waiting, ages, embedding)
+                yield from self._answer(waiting, ages, rule, embedding)
                 waiting = []
-        yield from self._answer(waiting, ages, embedding)
+        yield from self._answer(waiting, ages, rule, embedding)
 
-    def predict_video(self, video: Video, *, fps: float | None = None, at_least: AtLeast = None) -> Answers[Track]:
+    def predict_video(
+        self,
+        video: Video,
+        *,
+        fps: float | None = None,
+        at_least: AtLeast = None,
+        age_check: int | None = None,
+        false_accepts: float = FALSE_ACCEPTS,
+    ) -> Answers[Track]:
         """Follows each face through a video, and returns one age for each, in order of appearance.
 
         `video` is a path, bytes or an open file, or frames together with their `fps`.
         """
         ages, tracks = self._ready(at_least), Answers[Track]()
+        rule = Rule.of(self.model, age_check, false_accepts)
         for tracklet in tracking.tracklets(frames_of(video, fps), self._cropper):
             first, last = tracklet.path[0][0], tracklet.path[-1][0]
             if tracklet.skip_reason:
@@ -119,7 +136,7 @@ class AgeEstimator:
                 Track(**fields, first_second=first, last_second=last, frames=len(views), boxes=np.array(tracklet.path))
             )
         tracks.sort(key=lambda track: (track.first_second, track.box))
-        return tracks
+        return rule.decided(tracks)
 
     def explain(self, face: Face) -> Explanation:
         """Shows where the model's ABC heads respond to a face, and which paths its forest takes."""
@@ -145,7 +162,9 @@ class AgeEstimator:
         skipped = [Skipped(face.box.xywh, face.skip_reason) for face in faces if face.skip_reason]
         return Result(path, Answers([face for face in faces if not face.skip_reason], skipped))
 
-    def _answer(self, photos: list[Result[FaceCrop]], ages: Thresholds, embedding: bool) -> Iterator[Result[Face]]:
+    def _answer(
+        self, photos: list[Result[FaceCrop]], ages: Thresholds, rule: Rule, embedding: bool
+    ) -> Iterator[Result[Face]]:
         batch = [face for photo in photos for face in photo.faces]
         outputs = map(self._predict_batch(batch).at, ([row] for row in range(len(batch)))) if batch else ()
         for photo in photos:
@@ -161,7 +180,7 @@ class AgeEstimator:
                 )
                 for face, output in zip(photo.faces, outputs, strict=False)
             ]
-            yield Result(photo.path, Answers(faces, photo.faces.skipped), photo.error)
+            yield Result(photo.path, rule.decided(Answers(faces, photo.faces.skipped), photo.error), photo.error)
 
     def _predict_batch(self, faces: list[FaceCrop]) -> ModelOutput:
         return self._backend.predict(np.stack([face.crop for face in faces]))

@@ -1,5 +1,5 @@
 """Turns estimates into calibrated answers, scores and a report. Nothing here imports JAX.
 
 For scores, read `predictions`, `metrics`, `uncertainty`, `headline` and `report` in that order. For what a model stores
-about its own errors, read `calibration`, `out_of_distribution`, and then `correction` and `age_limits`.
+about its own errors, read `calibration`, `challenge`, `out_of_distribution`, and then `correction` and `age_limits`.
 """

@@ -11,15 +11,15 @@ from jaxtyping import Float
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale, Ranges
 from faceage_jax.distribution import COVERAGE, Estimate, Spread, Years
-from faceage_jax.scoring import challenge
 from faceage_jax.scoring.age_limits import AgeLimited
+from faceage_jax.scoring.challenge import Challenge, Counts, ages_near, cautious_age, challenge_for, count_estimates
+from faceage_jax.scoring.correction import Correction
 from faceage_jax.scoring.uncertainty import People, effective_count
 
 ADULT = 18
 CHALLENGE_AGES = (18, 21, 25)  # An age check accepts a person whose estimate is at or above its challenge age.
 MIN_PEOPLE = 10  # A 90% conformal interval is undefined on fewer than nine independent errors.
 _PLAIN_SLOPE = 2.8  # This is about right for a head whose Gaussian is exact.
-_TARGETS = (0.01, 0.05)  # The shares of minors that an age check may accept.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +32,19 @@ class Calibration(AgeLimited):
     stretch: float = 1.0  # Multiplies the distances from the estimate to the 5% and 95% quantiles.
     slope: float = _PLAIN_SLOPE  # With `offset`, it maps a margin (see `_margins`) to log-odds.
     offset: float = 0.0
-    minors: int = 0  # The number of validation photos of minors that `challenge_ages` rests on.
+    estimates_by_age: Counts = dataclasses.field(default_factory=dict)  # What an age check rests on.
+    moved: Correction = dataclasses.field(default_factory=Correction)  # From the estimates of `elsewhere` to its own.
+    # Only older models have these, for each share of all minors. Toddlers made them too low, so they are lower bounds.
     challenge_ages: dict[str, int] = dataclasses.field(default_factory=dict)
-    estimates_by_age: challenge.Counts = dataclasses.field(default_factory=dict)  # What an age check rests on.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        elsewhere = cls.from_json(stored["elsewhere"]) if stored.get("elsewhere") else None
-        return dataclasses.replace(cls(**stored), ages=tuple(map(tuple, stored.get("ages", ()))), elsewhere=elsewhere)
+        return dataclasses.replace(
+            cls(**{name: value for name, value in stored.items() if name != "minors"}),
+            ages=tuple(map(tuple, stored.get("ages", ()))),
+            elsewhere=cls.from_json(stored["elsewhere"]) if stored.get("elsewhere") else None,
+            moved=Correction(**{name: tuple(values) for name, values in stored.get("moved", {}).items()}),
+        )
 
     @classmethod
     def fit(cls, spread: Spread, labels: Ranges, people: People, scale: AgeScale, named: bool = True) -> Self:
@@ -54,9 +59,7 @@ class Calibration(AgeLimited):
         plain = cls(
             people=len(np.unique(people)) if named else len(ages),
             images=len(ages),
-            minors=int((labels[:, 1] < ADULT).sum()),
-            challenge_ages=challenge_ages(spread.age, labels),
-            estimates_by_age=challenge.count(spread.age[exact], ages, people),
+            estimates_by_age=count_estimates(spread.age[exact], ages, people),
         )
         if len(np.unique(people)) < MIN_PEOPLE:
             return plain
@@ -89,13 +92,24 @@ class Calibration(AgeLimited):
 
         return xp.concatenate([xp.ones_like(estimate.age)[:, None], self.for_each(estimate.age, probabilities)], axis=1)
 
+    def challenge(self, limit: int, false_accepts: float) -> Challenge:
+        """Returns the challenge age from the newest layer that has enough people near the limit, or a cautious one."""
+        own = challenge_for(self.estimates_by_age, limit, false_accepts)
+        if own.supported:
+            return own
+        if not self.elsewhere:
+            stored = self.challenge_ages if limit >= ADULT else {}
+            bounds = [age for share, age in stored.items() if false_accepts <= float(share)]
+            return own._replace(age=max(own.age, cautious_age(limit, false_accepts), *bounds))
+        earlier = self.elsewhere.challenge(limit, false_accepts)
+        # The correction was not fitted to people near the limit, so it may raise the age but not lower it.
+        age = max(own.age, earlier.age, math.ceil(self.moved.corrected(np.array(float(earlier.age)))))
+        return Challenge(age, max(own.people, earlier.people), earlier.supported)
 
-def challenge_ages(estimates: Years, labels: Ranges) -> dict[str, int]:
-    """Returns, for each target, the lowest whole age that should meet it, judging by these validation photos."""
-    of_minors = np.sort(estimates[labels[:, 1] < ADULT])
-    ranks = {str(share): math.ceil(round((len(of_minors) + 1) * (1 - share), 9)) for share in _TARGETS}
-    # With too few minors for a target, the result is the age that rejects all of them.
-    return {share: max(ADULT, int(of_minors[:rank][-1]) + 1) for share, rank in ranks.items() if len(of_minors)}
+    def near(self, limit: int) -> Self:
+        """Returns a smaller copy, whose age check holds for this limit only."""
+        rows = {age: row for age, row in self.estimates_by_age.items() if int(age) in ages_near(limit)}
+        return dataclasses.replace(self, estimates_by_age=rows, elsewhere=self.elsewhere and self.elsewhere.near(limit))
 
 
 def _stretch(spread: Spread, ages: Years, people: People) -> float:

@@ -1,14 +1,19 @@
 """Computes scores from a table of predictions."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from faceage_jax.data.leakage.graph import codes
 from faceage_jax.scoring.calibration import ADULT, CHALLENGE_AGES
+from faceage_jax.scoring.challenge import YEARS_UNDER, ages_near
 from faceage_jax.scoring.predictions import CHECK_AGES, Predictions
 from faceage_jax.scoring.uncertainty import People, Scores, mae_interval, share_interval
+
+Mask = Bool[np.ndarray, " photos"]
 
 AGE_BANDS = (0, 3, 7, 13, 18, 25, 35, 50, 65, 80)  # The first age of each band.
 MAX_GROUP_VALUES = 50  # A column with more, or with a value for almost every image, is an id or a note, not a group.
@@ -26,13 +31,7 @@ def score(predictions: Predictions) -> dict[str, Any]:
             names.get(start, f"{start}+"): _overall(exact.where(starts == start)) for start in np.unique(starts)
         }
         scores["reliability"] = {str(age): _reliability(exact, age) for age in CHECK_AGES}
-    scores["by_group"] = {}
-    for name, column in predictions.groups.items():
-        values, places = codes(column.tolist())
-        if len(values) <= min(MAX_GROUP_VALUES, max(10, len(predictions) // 2)):
-            scores["by_group"][name] = {
-                value or "(blank)": _overall(predictions.where(places == place)) for place, value in enumerate(values)
-            }
+    scores["by_group"] = _by_group(predictions, lambda rows: _overall(predictions.where(rows)))
     return scores
 
 
@@ -45,19 +44,48 @@ def confidence_interval(figure: str, scores: Scores, people: People) -> list[flo
     return mae_interval(scores, people) if figure == "mae" else share_interval(scores, people)
 
 
-def age_check_errors(predictions: Predictions, challenge_age: int | np.ndarray) -> dict[str, Any]:
+def age_check_evidence(predictions: Predictions, accepted: Mask) -> dict[str, Any]:
+    """Returns the error rates of an age check: overall, for each year of age near the limit, and for each group."""
+    low, high = predictions.labels.T
+    just_under = (low >= ADULT - YEARS_UNDER) & (high < ADULT)
+    people = predictions.person_numbers()
+
+    def rates(rows: Mask) -> dict[str, Any]:
+        errors = _age_check_errors(predictions.where(rows), accepted[rows])
+        return {"false_accepts": _rate(accepted, rows & just_under, people), **errors}
+
+    years = {str(age): (np.floor(predictions.labels) == age).all(1) for age in ages_near(ADULT)}
+    return rates(np.full(len(predictions), True)) | {
+        "accepted_by_age": {age: _rate(accepted, rows, people) for age, rows in years.items()},
+        "by_group": _by_group(predictions, rates),
+    }
+
+
+def _age_check_errors(predictions: Predictions, accepted: Mask) -> dict[str, Any]:
     """Returns both error rates of an age check. A label that spans the adult age counts for neither."""
-    accepted, (low, high) = predictions["predicted_age"] >= challenge_age, predictions.labels.T
-    people, rates = predictions.person_numbers(), {}
-    errors = {"minors_accepted": (accepted, high < ADULT), "adults_rejected": (~accepted, low >= ADULT)}
-    for name, (wrong, among) in errors.items():
-        rates[name] = {
-            "count": int(wrong[among].sum()),
-            "of": int(among.sum()),
-            "share": float(wrong[among].mean()) if among.any() else None,
-            "interval": share_interval(wrong[among], people[among]) if among.any() else None,
-        }
-    return rates
+    (low, high), people = predictions.labels.T, predictions.person_numbers()
+    return {
+        "minors_accepted": _rate(accepted, high < ADULT, people),
+        "adults_rejected": _rate(~accepted, low >= ADULT, people),
+    }
+
+
+def _rate(hits: Mask, among: Mask, people: People) -> dict[str, Any]:
+    return {
+        "count": int(hits[among].sum()),
+        "of": int(among.sum()),
+        "share": float(hits[among].mean()) if among.any() else None,
+        "interval": share_interval(hits[among], people[among]) if among.any() else None,
+    }
+
+
+def _by_group(predictions: Predictions, scores_of: Callable[[Mask], dict[str, Any]]) -> dict[str, Any]:
+    scores = {}
+    for name, column in predictions.groups.items():
+        values, places = codes(column.tolist())
+        if len(values) <= min(MAX_GROUP_VALUES, max(10, len(predictions) // 2)):
+            scores[name] = {value or "(blank)": scores_of(places == place) for place, value in enumerate(values)}
+    return scores
 
 
 def _overall(predictions: Predictions) -> dict[str, Any]:
@@ -69,7 +97,9 @@ def _overall(predictions: Predictions) -> dict[str, Any]:
     if predictions.age_groups:
         scores |= _in_groups(predictions)
     if predictions.in_years:
-        scores["age_checks"] = checks = {str(age): age_check_errors(predictions, age) for age in CHALLENGE_AGES}
+        estimates = predictions["predicted_age"]
+        checks = {str(age): _age_check_errors(predictions, estimates >= age) for age in CHALLENGE_AGES}
+        scores["age_checks"] = checks
         scores["minors_estimated_at_least"] = {age: rates["minors_accepted"]["share"] for age, rates in checks.items()}
         if len(exact := predictions.where(predictions.has_exact_age)):
             scores |= _in_years(exact)

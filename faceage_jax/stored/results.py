@@ -12,13 +12,15 @@ from faceage_jax.data import protocols
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.data.protocols import Split
 from faceage_jax.io import files
-from faceage_jax.scoring.calibration import Calibration
-from faceage_jax.scoring.metrics import age_check_errors, score
+from faceage_jax.scoring.calibration import ADULT, Calibration
+from faceage_jax.scoring.challenge import FALSE_ACCEPTS
+from faceage_jax.scoring.metrics import age_check_evidence, score
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 1
 METRICS, PREDICTIONS, REPORT = "metrics.json", "predictions.csv", "report.html"
+_FALSE_ACCEPTS = (FALSE_ACCEPTS, 0.05)  # The rates for which an age check is scored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +50,7 @@ class FoldRecord:
         return cls(fold, len(seen), dataset.count_people(seen), train, val, copies, overlap, no_face, **more)
 
     def under(self, calibration: Calibration) -> "FoldRecord":
-        """Records a calibration without its table of estimates, which is too long to repeat for every fold."""
-        brief = dataclasses.asdict(calibration, dict_factory=lambda fields: dict(fields) | {"estimates_by_age": {}})
-        return dataclasses.replace(self, calibration=brief)
+        return dataclasses.replace(self, calibration=dataclasses.asdict(calibration.near(ADULT)))
 
 
 def compose(
@@ -108,21 +108,21 @@ def _test_scores(predictions: Predictions, folds: Sequence[FoldRecord]) -> dict[
         layers = list(map(Calibration.at, by_photo, predictions["predicted_age"]))
         test["calibration_people"] = _span([layer.people for layer in layers])
         test["calibration_photos"] = _span([layer.images for layer in layers])
-        test["age_check_targets"] = _age_check_targets(predictions, by_photo)
+        test["age_check_targets"] = {
+            str(share): _age_check(predictions, calibrations, share) for share in _FALSE_ACCEPTS
+        }
     return test
 
 
-def _age_check_targets(predictions: Predictions, by_photo: list[Calibration]) -> dict[str, Any]:
-    """Returns the test error rates at the challenge ages that each photo's fold chose on validation data."""
-    targets, minors = {}, min(own.minors for own in by_photo)
-    for share in by_photo[0].challenge_ages if all(own.challenge_ages for own in by_photo) else ():
-        ages = [own.challenge_ages[share] for own in by_photo]
-        targets[share] = age_check_errors(predictions, np.array(ages)) | {
-            "challenge_age": _span(ages),
-            "validation_minors": minors,
-            "enough_minors": (minors + 1) * float(share) >= 1,
-        }
-    return targets
+def _age_check(predictions: Predictions, calibrations: dict[int, Calibration], false_accepts: float) -> dict[str, Any]:
+    """Returns the test error rates at the challenge age that each photo's fold chose on validation data."""
+    chosen = {fold: calibrations[fold].challenge(ADULT, false_accepts) for fold in set(predictions["fold"])}
+    ages = [chosen[fold].age for fold in predictions["fold"]]
+    return age_check_evidence(predictions, predictions["predicted_age"] >= ages) | {
+        "challenge_age": _span(ages),
+        "validation_minors": min(own.people for own in chosen.values()),
+        "enough_minors": all(own.supported for own in chosen.values()),
+    }
 
 
 def _covers(run: dict[str, Any], test: dict[str, Any], folds: int, of_folds: int) -> str:

@@ -1,7 +1,6 @@
 """Calibrates a trained model's bias and intervals on other photos, for the ages that those photos cover."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -20,12 +19,11 @@ from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.io import buckets, files
 from faceage_jax.scoring.age_limits import Spans
 from faceage_jax.scoring.calibration import ADULT, MIN_PEOPLE, Calibration
+from faceage_jax.scoring.challenge import FALSE_ACCEPTS, challenge_for
 from faceage_jax.scoring.correction import Correction, covered_spans
 from faceage_jax.scoring.uncertainty import People
 from faceage_jax.stored import card, model_folder, results
 from faceage_jax.stored.model_info import ModelInfo
-
-_TEENAGER = 13
 
 
 def calibrate(
@@ -57,6 +55,7 @@ def calibrate(
         f"{model.calibration.at(float(np.median(spread.age))).stretch:.2f}.",
         "The correction fades out beside this range. All other ages and intervals are the base model's, and are not "
         "calibrated on these photos.",
+        _age_check(model.calibration, calibration),
     ]
     run = model.record["run"]
     others = f"otherwise on {run.get('calibrated_on', run['dataset'])}" if model.calibration.calibrated else "no others"
@@ -81,15 +80,9 @@ def refit(
         held_out[own] = Correction.fit(estimates[~own], ages[~own], people[~own], spans).corrected(estimates[own])
     held_out = held_out.clip(scale.first, scale.last)
     calibration = Calibration.fit(spread._replace(age=held_out), np.c_[ages, ages], people, scale)
-    if len(np.unique(people[(ages >= _TEENAGER) & (ages < ADULT)])) < MIN_PEOPLE:
-        # Teenagers decide a challenge age. Small children alone would make any age look safe.
-        kept = {
-            share: max(ADULT, math.ceil(correction.corrected(np.array(float(age)))))
-            for share, age in earlier.challenge_ages.items()
-        }
-        calibration = dataclasses.replace(calibration, minors=earlier.minors, challenge_ages=kept)
     corrected_spans = tuple(map(tuple, correction.corrected(np.array(spans)).tolist()))
-    return correction, dataclasses.replace(calibration, ages=corrected_spans, elsewhere=earlier), held_out
+    calibration = dataclasses.replace(calibration, ages=corrected_spans, elsewhere=earlier, moved=correction)
+    return correction, calibration, held_out
 
 
 def _calibration_photos(model: ModelInfo, dataset: Dataset, unrelated_ids: bool) -> tuple[Split, People, list[str]]:
@@ -111,6 +104,13 @@ def _calibration_photos(model: ModelInfo, dataset: Dataset, unrelated_ids: bool)
             f"not trained on. {dataset.name} has {count}. {' '.join(known.notes) or 'Add photos of more people.'}"
         )
     return Split(parts), graph.person, [*known.notes, *dataset.notes_on_neighbours(model.alignment.hide_neighbours)]
+
+
+def _age_check(earlier: Calibration, new: Calibration) -> str:
+    before, after = (calibration.challenge(ADULT, FALSE_ACCEPTS).age for calibration in (earlier, new))
+    own = challenge_for(new.estimates_by_age, ADULT, FALSE_ACCEPTS)
+    basis = "rests on these photos" if own.supported else "cannot fall, because too few people here are near that age"
+    return f"For a limit of {ADULT}, the challenge age goes from {before} to {after}. It {basis}."
 
 
 def _in_words(spans: Spans, scale: AgeScale) -> str:
