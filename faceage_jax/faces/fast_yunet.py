@@ -8,6 +8,8 @@ import cv2
 import numpy as np
 from jaxtyping import Float
 
+from faceage_jax.runtime import ort
+
 _STRIDES = (8, 16, 32)
 _MOST_OVERLAP, _MOST_CANDIDATES = 0.3, 5000  # The defaults of OpenCV's FaceDetectorYN.
 
@@ -16,12 +18,8 @@ class FastYuNet:
     """Does the work of OpenCV's `FaceDetectorYN`. It is safe to share between threads."""
 
     def __init__(self, path: Path) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # The network is too small to split. Callers have a thread for each photo.
-        options.enable_mem_pattern = False  # It would keep a plan for each size of photo.
-        self._session = onnxruntime.InferenceSession(_any_size(path.read_bytes()), options, ["CPUExecutionProvider"])
+        # The network is too small to split between threads. A memory pattern would be kept for each size of photo.
+        self._session = ort.session(_any_size(path.read_bytes()), threads=1, enable_mem_pattern=False)
 
     def detect(self, bgr: np.ndarray, least_score: float) -> Float[np.ndarray, "faces 15"]:
         """Returns a row for each face: its box, landmarks and score. Both sides of `bgr` must be multiples of 32."""
