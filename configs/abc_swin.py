@@ -14,6 +14,7 @@ from faceage_jax.configs import common
 
 def get_config(options: common.Options = "") -> ConfigDict:
     choices = common.parse_choices(options)
+    choices = common.sized_like(common.model_in(choices.init), "abc_swin", choices)
     if choices.recipe == "paper":
         config = common.base_config("abc_swin", choices, epochs=800, batch=64)
         config.optimizer.update(name="sgd", learning_rate=1e-4, weight_decay=0.005, schedule="steps")

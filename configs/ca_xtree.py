@@ -14,6 +14,7 @@ from faceage_jax.configs import common
 
 def get_config(options: common.Options = "") -> ConfigDict:
     choices = common.parse_choices(options)
+    choices = common.sized_like(common.model_in(choices.init), "resnext", choices)
     if choices.recipe == "paper":
         config = common.base_config("ca_xtree", choices, epochs=15, batch=64)
         config.optimizer.update(name="sgd", learning_rate=0.5, schedule="plateau")

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from ml_collections import ConfigDict, config_dict
 
 from faceage_jax.data.augment import Augmentation
-from faceage_jax.errors import UserError
+from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.models import registry
 from faceage_jax.runtime.xla import COMPILATION_CACHE
-from faceage_jax.stored import feature_cache
+from faceage_jax.stored import feature_cache, model_info
 
 Options = str | Mapping[str, str]
 
@@ -63,6 +63,28 @@ def parse_choices(options: Options) -> Choices:
     if not re.fullmatch("all|[0-9]{1,4}", choices.train_blocks or "all"):
         raise UserError(f"train_blocks is {choices.train_blocks!r}. Set it to a whole number, or to all.")
     return choices
+
+
+def names_model(init: str | None) -> bool:
+    """Tells a trained model from weights for the backbone alone."""
+    return not re.fullmatch(r"|random|imagenet|pretrained|(timm|google)/.*|.*\.safetensors", init or "")
+
+
+def model_in(init: str | None) -> model_info.ModelInfo | None:
+    """Reads the metadata of the trained model that `init` names, if there is one."""
+    try:
+        return model_info.load(init) if init and names_model(init) else None
+    except Unavailable:
+        raise
+    except UserError:  # A stored run may know the name. Otherwise the fault is reported when the weights are loaded.
+        return None
+
+
+def sized_like(source: model_info.ModelInfo | None, backbone: str, choices: Choices) -> Choices:
+    """Fills in the size and resolution of the model in `init`, if it has this backbone."""
+    if not source or (own := source.record["architecture"]["backbone"])["name"] != backbone:
+        return choices
+    return dataclasses.replace(choices, size=choices.size or own["size"], res=choices.res or source.res)
 
 
 def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> ConfigDict:

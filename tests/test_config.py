@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.metadata
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from faceage_jax.experiments.setup.load_config import load_config
 from faceage_jax.experiments.setup.plan import steps_of
 from faceage_jax.models.backbones import siglip
 from faceage_jax.models.weights import expected_shapes, roles
+from faceage_jax.stored import model_info
 from faceage_jax.training.optimizer import OptimizerSpec
 
 
@@ -111,7 +113,8 @@ def test_the_tuned_recipe_is_the_one_in_the_manual():
         config = load_config(f"{name}:dataset=x,res=112")
         mild = {"rotate": 5, "zoom": 0.05, "light": 0.2, "grey": 0.1}
         assert in_use(config) == mild | {"low_res": 0.15, "blur": 0.15, "jpeg": 0.15, "dark": 0.1}
-        assert in_use(load_config(name)) == in_use(load_config("siglip:dataset=x")) == mild
+        assert in_use(load_config(name)) == in_use(load_config("siglip")) == mild
+        assert in_use(load_config("siglip:dataset=x")) == mild | {"numbers": 0.6, "colour_cast": 0.3, "resave": 0.5}
         assert (config.face_zoom, config.model.flip_average, config.model.median) == (1.3, False, True)
         assert not any(load_config(f"{name}:recipe=paper").augment.values())
 
@@ -185,6 +188,22 @@ def test_weight_decay_takes_the_kernels_and_spares_norms_biases_and_positions(co
     updates, shapes = first_updates(config, 0.0, optimizer={"head_rate_scale": 1})
     kernels = {name for name in updates if name.endswith(".kernel") and len(shapes[name]) > 1}
     assert updates == pytest.approx({name: 0.05 * (name in kernels) for name in updates})
+
+
+@pytest.mark.parametrize(("choices", "views"), [("", 2), (",train_blocks=2", 2), (",train_blocks=all", 1)])
+def test_a_frozen_siglip_also_trains_on_an_augmented_view(choices, views):
+    assert load_config(f"siglip:dataset=x{choices}").views == views
+
+
+@pytest.mark.parametrize(("name", "backbone"), [("abc_swin", "abc_swin"), ("ca_xtree", "resnext"), ("siglip",) * 2])
+def test_a_model_in_init_brings_its_size_and_resolution(name, backbone, tmp_path):
+    record = model_info.load("builtin").record | {"familiar": None}
+    record["architecture"] |= {"backbone": {"name": backbone, "size": "nano"}, "res": 48}
+    (tmp_path / "model.json").write_text(json.dumps(record))
+    named = f"{name}:dataset=x,init={tmp_path}"
+    assert [load_config(named)[key] for key in ("size", "res")] == ["nano", 48]
+    assert [load_config(f"{named},size=base,res=96")[key] for key in ("size", "res")] == ["base", 96]
+    assert "size" not in load_config(named).set_by_user
 
 
 def test_siglip_2_starts_from_its_own_weights_at_their_resolution():

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from ml_collections import ConfigDict
-from support import metrics_of, predictions_of
+from support import FROZEN, metrics_of, predictions_of
 
 import faceage_jax
 from faceage_jax import UserError
@@ -155,6 +155,17 @@ def test_a_run_of_format_4_is_found_only_by_its_own_command(half_done, changes, 
     as_format_4(half_done, **changes)
     old = half_done.rename(half_done.with_name("siglip-demo-01234567"))
     assert (planned(CONFIG + choices)[1] == str(old)) == same
+
+
+def test_a_run_of_format_4_keeps_a_resolution_that_ignored_its_source_models(demo_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = f"siglip:epochs=4,init={demo_run(FROZEN)}"
+    with resolve.Request(f"{config},res=64", OVERRIDES, data_root()).planned(None) as (plan, old):
+        workdirs.claim(old, plan.identity(0), lambda: {"config": plan.config.to_dict()})
+    as_format_4(old)
+    assert planned(config, "new")[0].res == 32
+    resumed, folder = planned(config)
+    assert (resumed.res, folder) == (64, str(old))
 
 
 def test_a_run_of_format_4_keeps_a_rate_that_ignored_its_config_files_batch(half_done, tmp_path):

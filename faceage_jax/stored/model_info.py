@@ -29,6 +29,7 @@ FORMAT_VERSION = 3
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
 OOD_ARRAYS = "familiar.safetensors"
 SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
+RETIRED = Path(__file__).parent / "retired"  # Earlier built-in models, which only stored runs use.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,8 @@ class ModelInfo:
 
     def label(self, named: str) -> str:
         """Returns a name for results and model cards, which must not contain a path."""
+        if Path(named).parent == RETIRED:
+            return f"{self.record['run']['name']} of an earlier release"
         return named if named in SHIPPED else f"a model trained on {self.record['run']['dataset']}"
 
     def card(self) -> str | None:

@@ -14,8 +14,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Indices, Known, Protocol
+from faceage_jax.io import files
 from faceage_jax.models import registry
 from faceage_jax.models.code_digest import code_digest
+from faceage_jax.stored import model_info
 
 _RATE = "optimizer.learning_rate"
 # The fields whose default in a recipe changed after each version. Such a field was not set by the run's user.
@@ -25,6 +27,8 @@ _CHANGED_AFTER_FIRST_TUNED_RECIPE = (
     *("model.resnext.reopen_last_stage", "optimizer.stage_decay", "optimizer.head_rate_scale", "optimizer.schedule"),
     _RATE,
 )
+# The siglip config's defaults up to version 4, for real photos, that have changed since.
+_SIGLIP_DEFAULTS = {"size": "base", "init": "zero-shot", "views": 1}
 
 
 def run_record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +54,11 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
         defaults.add(_RATE)
     if siglip and not nano and config["model.head"] == "prior":  # It was the default for bare weights too.
         defaults.add("model.head")
+    if siglip and not nano:
+        defaults.update(key for key, value in _SIGLIP_DEFAULTS.items() if config.get(key) == value)
+        defaults -= {"size"} if config["dataset"] == "demo" else set()
+    if config["res"] == (224 if not nano else 64 if siglip else 56):  # It did not follow the model in `init`.
+        defaults.update(["res", "face_zoom"] if config.get("face_zoom") == 1 else ["res"])
     users = sorted(config.keys() - defaults)
     config["model.ordinal.shared"] = False
     config.setdefault("model.classes", bool(identity["model"]["scale"]["groups"]))
@@ -69,10 +78,21 @@ def _source_digest(kind: str, part: dict[str, Any]) -> str:
     return code_digest(spec) if digest and spec and digest == code_digest(spec, from_source=False) else digest
 
 
-def teacher_settings(model_record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns a teacher's architecture and alignment as stored, with the fields that a model of version 1 lacks."""
+def teacher_digest(model: model_info.ModelInfo) -> str:
+    """Hashes a teacher's weights, architecture and alignment as stored, with the fields that version 1 lacks."""
     later = {"median": False, "train_blocks": None, "shift": 0.0}
-    return later | model_record["architecture"], model_record["alignment"]
+    return files.fingerprint([model.digest, later | model.record["architecture"], model.record["alignment"]])
+
+
+def model_of(record: dict[str, Any], field: str, named: str) -> str:
+    """Returns the model that a name in `init` or `teacher` stands for in a stored run. That may be a retired one."""
+    for path in model_info.RETIRED.glob(f"*/{model_info.RECORD}") if record else ():
+        model = model_info.load(path.parent)
+        same = record["identity"][field] == (teacher_digest(model) if field == "teacher" else model.digest)
+        # A name that is gone has no other meaning, and the run's identity then shows the difference.
+        if named == model.record["run"]["name"] and (same or named not in model_info.SHIPPED):
+            return str(path.parent)
+    return named
 
 
 def protocol_of(record: dict[str, Any], name: str, dataset: Dataset) -> Protocol | None:

@@ -27,7 +27,7 @@ class Teacher:
         if (own := model.architecture.scale).groups and own != scale:
             raise UserError(f"The teacher predicts the {own}, and the student {scale}. Use a teacher in years.")
         self.label, self.seen = model.label(named), model.seen()
-        self.digest = files.fingerprint([model.digest, *run_migrations.teacher_settings(model.record)])
+        self.digest = run_migrations.teacher_digest(model)
         about = f"soft targets of the teacher {model.architecture}, {model.compute.name}"
         fingerprint = files.fingerprint([REVISION, self.digest, model.compute.name])
         self._cache = FeatureCache(cache, fingerprint, about, memory=math.inf)

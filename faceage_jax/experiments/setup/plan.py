@@ -221,8 +221,9 @@ def _with_data(
     pipeline = dataclasses.replace(
         pipeline, augment=Augmentation(**config.augment), views=max(1, config.views), also=also
     )
-    start = StartingPoint(config.init, steps.architecture, config.seed)
-    teacher = Teacher(config.teacher, scale, config.teacher_weight, runtime.feature_cache) if config.teacher else None
+    init, taught_by = (run_migrations.model_of(stored, field, config[field]) for field in ("init", "teacher"))
+    start = StartingPoint(init, steps.architecture, config.seed)
+    teacher = Teacher(taught_by, scale, config.teacher_weight, runtime.feature_cache) if taught_by else None
     known = sets.known_to(seen := start.seen | teacher.seen if teacher else start.seen)
     if known.seen.all() and protocol.name != "all":
         raise UserError(

@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from faceage_jax.configs import common
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.distributed import hosts
 from faceage_jax.errors import UserError
@@ -22,6 +23,7 @@ from faceage_jax.experiments.setup.plan import Plan, make_plan, open_sets
 from faceage_jax.io.buckets import PathLike
 from faceage_jax.models.heads.prior import check_prior
 from faceage_jax.runtime import xla
+from faceage_jax.stored import run_migrations
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ class Request:
         refuse_ignored_fields(self.config, self._given)
         sizes = machine.batch_sizes(self.config, lambda: sum(len(one.rows) for one in self._sets))
         for batch in sizes:
-            plan = make_plan(self._load(batch), self._data, machine=machine)
+            plan = make_plan(hosts.together(functools.partial(self._load, batch)), self._data, machine=machine)
             check_prior(plan.architecture.head, plan.start.trained.arrays if plan.start.trained else {})
             if batch == sizes[-1] or dry_run.compile_step(plan, machine).fits:
                 break
@@ -84,6 +86,9 @@ class Request:
     def _if_same_run(self, record: dict[str, Any], compared: Callable[[Any], dict[str, Any]]) -> Plan | None:
         """Loads a stored run, if it agrees with this request in the `compared` part of their identities."""
         config, stored = self._resumed(record), compared(record["identity"])
+        omits_init = "init" in {*record["config"]["set_by_user"]} - {*self.config.set_by_user}
+        if omits_init and run_migrations.model_of(record, "init", config.init) != config.init:
+            return None  # The default is today's model of that name, and not the retired one.
         # Settings and data come first, because a plan is slow to make, and another run's may not be valid.
         wanted = compared(settings_of(config.to_dict()) | {"data": self._sets[0].fingerprint})
         if differences({key: stored.get(key) for key in wanted}, wanted):
@@ -92,8 +97,16 @@ class Request:
         return None if differences(stored, compared(plan.identity(stored["fold"]))) else plan
 
     def _resumed(self, record: dict[str, Any]) -> ConfigDict:
-        stored = record["config"]
-        return resumed_config(stored, self.config if "batch" in stored["set_by_user"] else self._load(stored["batch"]))
+        def load() -> ConfigDict:
+            stored = record["config"]
+            requested = self.config if "batch" in stored["set_by_user"] else self._load(stored["batch"])
+            config = resumed_config(stored, requested)
+            source = common.model_in(run_migrations.model_of(record, "init", config.init))
+            # The stored defaults followed from the stored `init`, and may not fit other weights.
+            same = source.digest == record["identity"]["init"] if source else config.size == requested.size
+            return config if same else requested
+
+        return hosts.together(load)
 
     @functools.cached_property
     def _sets(self) -> list[Dataset]:

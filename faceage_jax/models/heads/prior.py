@@ -120,8 +120,8 @@ def check_prior(head: HeadSpec, source_arrays: Mapping[str, np.ndarray]) -> None
         return
     if not np.any(source_arrays.get("head.captions" if head.captions else "head.prior.linear", 0)):
         raise UserError(
-            f"head=prior starts from a built-in model's {'captions' if head.captions else 'head'}, which the weights "
-            "in init lack. Use the siglip config with init=builtin, or choose another head, such as head=softmax."
+            "head=prior continues the head of a built-in model, which the weights in init lack. Use the siglip config "
+            "with init=builtin, or choose another head, such as head=softmax."
         )
 
 
