@@ -30,7 +30,7 @@ def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
 
     monkeypatch.delenv("FACEAGE_WEIGHTS", raising=False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    monkeypatch.setattr("faceage_jax.faces.detect.YuNet", lambda path: types.SimpleNamespace(sha256=""))
+    monkeypatch.setattr("faceage_jax.faces.detect.YuNet", lambda *_: types.SimpleNamespace(sha256=""))
     status, out, err = faceage("predict", "photo.jpg")
     (message,) = err.splitlines()
     assert status == 2
