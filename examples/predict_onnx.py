@@ -5,7 +5,10 @@ python examples/predict_onnx.py age.onnx face_detection_yunet_2023mar.onnx photo
 """
 
 import json
+import os
 import sys
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise ONNX Runtime reports to its maker.
 
 import cv2
 import numpy as np
@@ -20,8 +23,9 @@ def find_landmarks(bgr, yunet):
     detector, size = cv2.FaceDetectorYN.create(yunet, "", (256, 256), 0.75), np.array(bgr.shape[1::-1])
     for scale in (192 / max(size), min(640 / max(size), 2 if max(size) < 320 else 1)):
         width, height = (max(1, round(side * scale)) for side in size)
-        step = 1 / max(1, min(size // (width, height)))
-        small = cv2.resize(cv2.resize(bgr, None, fx=step, fy=step, interpolation=cv2.INTER_AREA), (width, height))
+        small, _ = halved(bgr, min(size / (width, height)))
+        step = 1 / max(1, min(small.shape[1] // width, small.shape[0] // height))
+        small = cv2.resize(cv2.resize(small, None, fx=step, fy=step, interpolation=cv2.INTER_AREA), (width, height))
         padded = cv2.copyMakeBorder(small, 32, 32 + -height % 32, 32, 32 + -width % 32, cv2.BORDER_CONSTANT)
         detector.setInputSize(padded.shape[1::-1])
         rows = detector.detect(padded)[1]  # Each is a box, five points and a score.
@@ -32,10 +36,20 @@ def find_landmarks(bgr, yunet):
 
 def align(bgr, landmarks, template, side):
     points, template = landmarks @ (1, 1j), np.array(template) @ (1, 1j)  # A similarity is a line in complex numbers.
+    bgr, factor = halved(bgr, 0.5 / abs(np.polyfit(points, template, 1)[0]))
+    points = (points + 0.5 + 0.5j) / factor - 0.5 - 0.5j
     zoom = np.clip(int(1 / abs(np.polyfit(points, template, 1)[0])), 1, 16)  # Warp large, then average down.
     turn, shift = np.polyfit(points, (template + 0.5 + 0.5j) * zoom - 0.5 - 0.5j, 1)
     warp = np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
     return resize(cv2.warpAffine(bgr, warp, (side * zoom, side * zoom)), side)
+
+
+def halved(bgr, most):
+    """Shrinks a photo of over 2.5 megapixels by a power of two, up to `most`, and returns it with that factor."""
+    factor = 1
+    while 2 * factor <= most and bgr.shape[0] * bgr.shape[1] > 2_500_000:
+        bgr, factor = cv2.resize(bgr, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), 2 * factor
+    return bgr, factor
 
 
 def hide_neighbours(face, template, wide, yunet):
@@ -69,8 +83,8 @@ def resize(square, side):
 
 
 def predict(session, yunet, path, at_least):
-    about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-    res, alignment, ages = about["res"], about["alignment"], about["ages"]
+    metadata = session.get_modelmeta().custom_metadata_map  # Other tools add entries, which need not be JSON.
+    res, alignment, ages, calibrated = (json.loads(metadata[key]) for key in ("res", "alignment", "ages", "calibrated"))
     if alignment["method"] != "auto" or not ages or not ages[0] < at_least <= ages[1]:
         sys.exit(f"This needs a model of aligned faces, in years, that knows ages on both sides of {at_least}.")
     if (bgr := cv2.imread(path)) is None:
@@ -84,7 +98,7 @@ def predict(session, yunet, path, at_least):
     images = face[None, edge : edge + res, edge : edge + res, ::-1]  # The centre, as RGB.
     age, low, high, chances = session.run(["age", "low", "high", "p_at_least"], {"images": images})
     answer = {"age": age, "low": low, "high": high, f"p_at_least_{at_least}": chances[:, at_least - ages[0]]}
-    return {name: round(value.item(), 3) for name, value in answer.items()} | {"calibrated": about["calibrated"]}
+    return {name: round(value.item(), 3) for name, value in answer.items()} | {"calibrated": calibrated}
 
 
 if __name__ == "__main__":

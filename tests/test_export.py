@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,12 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ABC_SWIN, CA_XTREE, FROZEN, normal, predictions_of
+from support import ABC_SWIN, CA_XTREE, FROZEN, normal, predictions_of, save_face
 
 from faceage_jax import AgeEstimator, UserError
 from faceage_jax.ages import AgeScale
 from faceage_jax.data import dataset, shards, storage
+from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.faces.align import Alignment, model_input
 from faceage_jax.faces.quality import Quality
 from faceage_jax.faces.yunet import YuNet
@@ -23,9 +25,11 @@ from faceage_jax.models.heads.prior import PriorSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import expected_shapes
+from faceage_jax.runtime import ort
 from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.correction import Correction
 from faceage_jax.scoring.out_of_distribution import OodRecord
-from faceage_jax.stored import model_folder
+from faceage_jax.stored import model_folder, onnx_file
 
 ANYTHING = OodRecord(poor=Quality(0, 0))
 EXAMPLE = Path(__file__).parent.parent / "examples/predict_onnx.py"
@@ -56,12 +60,14 @@ def kind(request):
 
 
 def untrained(scale, folder, head=SoftmaxSpec):
-    """An uncalibrated model whose `folder` has no card."""
+    """An uncalibrated model without a card."""
     architecture = Architecture(SiglipSpec("nano"), head(), 32, scale)
     arrays = {name: normal(0, *shape) / 4 for name, shape in expected_shapes(architecture).items()}
-    record, locate = {"run": {"dataset": "demo", "init": "random"}}, epath.Path(folder).joinpath
-    parts = dict(alignment=Alignment(), calibration=Calibration(), groups=scale.groups, record=record, locate=locate)
-    return model_folder.SavedModel(architecture=architecture, arrays=arrays, **parts)
+    folder = epath.Path(folder) / "untrained"
+    model = model_folder.SavedModel(Alignment(), Calibration(), scale.groups, architecture=architecture, arrays=arrays)
+    model_folder.save(folder, model, Seen(), {"run": {"dataset": "demo", "init": "random"}}, "card")
+    (folder / "README.md").unlink()
+    return model_folder.load(folder)
 
 
 @pytest.mark.parametrize("config", [FROZEN, CA_XTREE, pytest.param(ABC_SWIN, marks=pytest.mark.long)])
@@ -70,12 +76,12 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert status == 0, err
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]
     weights = (demo_run(config) / "model/model.safetensors").stat().st_size
-    assert (tmp_path / "model").stat().st_size < 1.2 * weights + 100_000  # Each platform's form shares them.
+    assert (tmp_path / "model").stat().st_size < 1.2 * weights + 200_000  # Each platform's form shares them.
     run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
     faces = shards.FaceSource(storage.open_dataset("demo", dataset.data_root()).shards)
     images = np.stack([model_input(faces[row["dataset_row"]], about["res"]) for row in rows])
-    age, probabilities, low, high, chances = run(images)
+    age, probabilities, low, high, chances, *_ = run(images)
     first, last = about["ages"]
     for name, got in {"predicted_age": age, "low": low, "high": high, "p_at_least_18": chances[:, 18 - first]}.items():
         np.testing.assert_allclose(got, [float(row[name]) for row in rows], atol=0.01, err_msg=name)
@@ -91,7 +97,7 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
 def test_an_uncalibrated_export_without_its_card_says_so(kind, tmp_path):
     export.export(untrained(AgeScale(16, 77), tmp_path, PriorSpec), kind, epath.Path(tmp_path / "model"))
     run, about = OPENERS[kind](tmp_path / "model")
-    _, probabilities, _, _, chances = run(export._probe_images(32))
+    _, probabilities, _, _, chances, *_ = run(export._probe_images(32))
     np.testing.assert_allclose(chances, probabilities @ np.tri(62), atol=1e-5)
     assert about["calibrated"] is False
     assert about["ages"] == [16, 77]
@@ -102,7 +108,7 @@ def test_an_export_of_age_groups_has_no_years(kind, tmp_path):
     groups = ["0-12", "13-17", "18-122"]
     export.export(untrained(AgeScale.of_groups(tuple(groups)), tmp_path), kind, epath.Path(tmp_path / "model"))
     run, about = OPENERS[kind](tmp_path / "model")
-    index, probabilities = run(export._probe_images(32))
+    index, probabilities, *_ = run(export._probe_images(32))
     np.testing.assert_array_equal(index, probabilities.argmax(-1))
     assert about["ages"] is None
     assert about["groups"] == groups
@@ -143,11 +149,103 @@ def test_an_export_replaces_only_an_earlier_export_or_an_empty_file(kind, tmp_pa
     assert {name: (tmp_path / name).read_bytes() for name in others} == others
 
 
+def rewrite_metadata(source, target, **changes):
+    import onnx
+
+    model = onnx.load(source)
+    entries = {entry.key: entry.value for entry in model.metadata_props} | changes
+    onnx.helper.set_model_props(model, {key: value for key, value in entries.items() if value is not None})
+    onnx.save(model, target)
+
+
+@pytest.fixture(scope="module")
+def exported(demo_run, tmp_path_factory):
+    """The folder of a CA-XTree with a correction, and its .onnx file."""
+    pytest.importorskip("jax2onnx")
+    folder = epath.Path(tmp_path_factory.mktemp("exported"))
+    model = dataclasses.replace(model_folder.load(demo_run(CA_XTREE)), correction=Correction((10, 50), (4, -3)))
+    model_folder.save(folder / "model", model, model.seen(), model.record, model.card())
+    export.export(model_folder.load(folder), "onnx", folder / "age.onnx")
+    return folder / "model", folder / "age.onnx"
+
+
+def test_an_onnx_file_has_a_plain_graph_with_folded_batch_norm(exported):
+    import onnx
+
+    model = onnx.load(exported[1])
+    onnx.checker.check_model(model, full_check=True)
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
+    assert model.ir_version == 8
+    nodes, weights = model.graph.node, {array.name for array in model.graph.initializer}
+    convolutions = [node for node in nodes if node.op_type == "Conv"]
+    assert sum(len(node.input) == 3 for node in convolutions) == 13  # Each has taken in its BatchNorm as a bias.
+    convolved = {node.output[0] for node in convolutions}
+    after = [node for node in nodes if node.op_type in ("Mul", "Add") and convolved.intersection(node.input)]
+    assert not any(weights.intersection(node.input) for node in after)
+    assert sum(node.op_type == "Shape" for node in nodes) < 6
+    assert [part.f for node in nodes for part in node.attribute if part.name == "beta"] == [1, 1]  # Quantisers need it.
+
+
+def test_an_onnx_file_carries_all_of_the_models_metadata(exported):
+    stored, carried = model_folder.load(exported[0]), onnx_file.load(exported[1])
+    for name in ("record", "alignment", "calibration", "correction", "groups", "digest"):
+        assert getattr(carried, name) == getattr(stored, name), name
+    assert carried.card() == stored.card()
+    assert stored.ood.gaussians
+    np.testing.assert_equal(carried.ood.to_stored(), stored.ood.to_stored())
+    assert not carried.locate("seen.json").exists()
+
+
+def test_an_onnx_file_predicts_as_its_model_does_without_jax(exported, faceage, tmp_path, monkeypatch):
+    monkeypatch.setenv("FACEAGE_PRECISION", "float32")
+    for number in range(20):  # More than one batch.
+        save_face(tmp_path / f"{number}.jpg", 5 + 3 * number, number, side=256)
+    flags = ["predict", tmp_path, "--cropped", "--format=jsonl", "--at_least=18", "--age_check=18", "--embedding"]
+    alone = "import sys; sys.modules.update(jax=None, jax2onnx=None, onnx=None); import faceage_jax.cli as c; c.main()"
+    got = subprocess.check_output([sys.executable, "-c", alone, *flags, f"--model={exported[1]}"], text=True)
+    expected = faceage(*flags, f"--model={exported[0]}")[1]
+
+    def leaves(output):
+        return dict(jax.tree.leaves_with_path([json.loads(line) for line in output.splitlines()]))
+
+    assert leaves(got) == pytest.approx(leaves(expected), abs=0.02)
+    assert len({json.loads(line)["faces"][0]["doubt"] for line in got.splitlines()}) > 2
+
+
+def test_onnx_files_that_cannot_predict_are_explained(exported, faceage, tmp_path):
+    rewrite_metadata(exported[1], tmp_path / "older.onnx", model_folder=None)
+    rewrite_metadata(exported[1], tmp_path / "foreign.onnx", model_folder=None, outputs=None)
+    rewrite_metadata(exported[1], tmp_path / "damaged.onnx", model_folder='"UEsD"')
+    (tmp_path / "cut.onnx").write_bytes(exported[1].read_bytes()[:5000])
+    causes = dict(
+        older="older export.*Export the model again",
+        foreign="not a faceage-jax model",
+        damaged="damaged.*Export the model again",
+        cut="cannot load.*Export the model again",
+        missing="does not exist",
+    )
+    for name, cause in causes.items():
+        with pytest.raises(UserError, match=cause):
+            AgeEstimator.load(tmp_path / f"{name}.onnx")
+    photo, model = save_face(tmp_path / "face.jpg"), f"--model={exported[1]}"
+    assert "cannot explain" in faceage("predict", photo, model, f"--explain={tmp_path}/why")[2]
+    assert "can only predict" in faceage("evaluate", model, "--dataset=demo", f"--workdir={tmp_path}/run")[2]
+
+
+def test_onnx_runtime_starts_without_telemetry_and_its_absence_is_explained(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(UserError, match="pip install onnxruntime"):
+        ort.session(b"")
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
 def test_the_onnx_example_answers_as_predict_does(demo_run, real_data, tmp_path):
     pytest.importorskip("jax2onnx")
     alignment = Alignment(hide_neighbours=True).zoomed(1.3)
     model = dataclasses.replace(model_folder.load(demo_run(CA_XTREE)), alignment=alignment)
     export.export(model, "onnx", epath.Path(tmp_path / "age.onnx"))
+    rewrite_metadata(tmp_path / "age.onnx", tmp_path / "age.onnx", **{"onnx.infer": "onnxruntime.quant"})
     portrait = cv2.imread(real_data / "FGNET/images/001A22.JPG")
     pair = cv2.copyMakeBorder(cv2.resize(portrait, (400, 500)), 0, 0, 0, 200, cv2.BORDER_REPLICATE)
     pair[180:380, 290:450] = cv2.resize(portrait, (160, 200))

@@ -13,5 +13,6 @@ def run(args: argparse.Namespace) -> int:
     model, out = model_folder.load(args.model), buckets.path(args.out)
     difference, res = export(model, args.format, out), model.architecture.res
     print(f"Wrote {out}, which agrees with JAX within {difference:.1g} years.")
-    print(f"It takes aligned faces as uint8 RGB (batch, {res}, {res}, 3), and gives {', '.join(output_names(model))}.")
+    outputs = ", ".join(output_names(model, args.format))
+    print(f"It takes aligned faces as uint8 RGB (batch, {res}, {res}, 3), and gives {outputs}.")
     return 0

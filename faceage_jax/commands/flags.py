@@ -130,7 +130,8 @@ def build_parser() -> argparse.ArgumentParser:
     cache.add_argument("--folder", help="The cache. The default is FACEAGE_FEATURE_CACHE or ~/.cache/faceage/features.")
 
     for user in (calibrate, predict, export):
-        user.add_argument("--model", default="builtin", help=_MODEL)
+        also = "" if user in (calibrate, export) else " It can also be an exported .onnx file."
+        user.add_argument("--model", default="builtin", help=_MODEL + also)
     for user in (plan, train, evaluate, calibrate, predict, export):
         user.add_argument("--parts", metavar="FILE.py", help="The Python file that defines your own backbone or head.")
     for reader in (prepare, plan, train, evaluate, calibrate):

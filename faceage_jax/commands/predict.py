@@ -11,7 +11,7 @@ from pathlib import Path
 import tqdm
 
 from faceage_jax import wording
-from faceage_jax.commands import annotate, formats, pictures
+from faceage_jax.commands import annotate, formats, loading, pictures
 from faceage_jax.commands.formats import Outcome
 from faceage_jax.errors import UserError
 from faceage_jax.faces import listing
@@ -19,8 +19,8 @@ from faceage_jax.faces.decode import UnreadablePhoto
 from faceage_jax.inference import age_fields
 from faceage_jax.inference.age_check import Rule
 from faceage_jax.inference.answers import OUTLIER, Answers, Face
-from faceage_jax.inference.estimator import AgeEstimator
-from faceage_jax.runtime import xla
+from faceage_jax.inference.estimator import AgeEstimator, read_model
+from faceage_jax.inference.onnx_backend import NO_EXPLANATIONS
 from faceage_jax.scoring import out_of_distribution
 from faceage_jax.scoring.challenge import FALSE_ACCEPTS
 from faceage_jax.stored import model_info
@@ -36,13 +36,14 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--embedding needs --format=jsonl.")
     if args.false_accepts != FALSE_ACCEPTS and args.age_check is None:
         raise UserError("--false_accepts needs --age_check, such as --age_check=18.")
-    model = model_info.load(args.model)
+    if args.explain and model_info.is_export(args.model):
+        raise UserError(NO_EXPLANATIONS)
+    model = read_model(args.model)
     age_fields.thresholds(args.at_least, model.scale)
     _warn_of_limits(model)
     _warn_of_a_cautious_check(model, args)
-    xla.dispatch_in_turn()  # Loading a JAX model starts here. Nothing else in this module imports JAX.
-    with xla.compilation_cache():
-        return predict_files(AgeEstimator(model, args.detector), args)
+    with loading.estimator(model, args.detector) as estimator:
+        return predict_files(estimator, args)
 
 
 def predict_files(estimator: AgeEstimator, args: argparse.Namespace) -> int:

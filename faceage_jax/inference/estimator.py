@@ -20,14 +20,15 @@ from faceage_jax.inference import age_fields
 from faceage_jax.inference.age_check import Rule
 from faceage_jax.inference.age_fields import AtLeast, Thresholds
 from faceage_jax.inference.answers import Answers, Explanation, Face, Result, Skipped, Track
+from faceage_jax.inference.onnx_backend import OnnxBackend
 from faceage_jax.runtime import parallel
 from faceage_jax.runtime.library_call import library_call
 from faceage_jax.scoring.challenge import FALSE_ACCEPTS
-from faceage_jax.stored import model_info
+from faceage_jax.stored import model_info, onnx_file
 from faceage_jax.stored.model_info import ModelInfo
 
 _BATCH = 16  # `predict_many` collects this many faces before it runs the model.
-_jax_started_in: set[int] = set()  # Process ids.
+_loaded_in: set[int] = set()  # Process ids.
 
 
 class Backend(Protocol):
@@ -50,17 +51,14 @@ class AgeEstimator:
         # The detector comes first, so that its failure does not follow a large download of weights.
         self._cropper = FaceCropper(model.alignment, model.res, detector)
         if backend is None:
-            from faceage_jax.inference.jax_backend import JaxBackend
-
-            _jax_started_in.add(os.getpid())
-            backend = JaxBackend(model)
-            model = backend.model
+            _loaded_in.add(os.getpid())
+            model, backend = _with_backend(model)
         self.model, self._backend = model, backend
 
     @classmethod
     def load(cls, model: str | os.PathLike[str] = "builtin", *, detector: str | os.PathLike[str] | None = None) -> Self:
-        """Loads `builtin`, `zero-shot`, a workdir, the model folder in it, or a Hugging Face repo."""
-        return cls(model_info.load(model), detector)
+        """Loads a built-in model, a workdir, the model folder in it, a Hugging Face repo, or an .onnx file."""
+        return cls(read_model(model), detector)
 
     def predict(
         self,
@@ -186,11 +184,25 @@ class AgeEstimator:
         return self._backend.predict(np.stack([face.crop for face in faces]))
 
 
+def read_model(model: str | os.PathLike[str]) -> ModelInfo:
+    """Reads a model for `AgeEstimator`, without JAX."""
+    return onnx_file.load(model) if model_info.is_export(model) else model_info.load(model)
+
+
+def _with_backend(model: ModelInfo) -> tuple[ModelInfo, Backend]:
+    if isinstance(model, onnx_file.ExportedModel):
+        return model, OnnxBackend(model)
+    from faceage_jax.inference.jax_backend import JaxBackend
+
+    backend = JaxBackend(model)
+    return backend.model, backend
+
+
 def _refuse_after_fork() -> None:
-    """Fails at once in a forked process, where JAX would hang because its threads are gone."""
-    if _jax_started_in - {os.getpid()}:
+    """Fails at once in a forked process, where the model's runtime would hang because its threads are gone."""
+    if _loaded_in - {os.getpid()}:
         raise UserError(
-            "This process was forked after a model was loaded, and JAX does not work after a fork. Load the model in "
+            "This process was forked after a model was loaded, and a model does not work after a fork. Load it in "
             "each worker instead: run gunicorn without --preload, or use multiprocessing's spawn or forkserver."
         )
 

@@ -17,7 +17,7 @@ _current = jax.make_user_context()  # It holds a platform and a mesh. JAX includ
 
 
 def platform() -> str:
-    """Returns "cpu", "gpu" or "tpu", or "portable" while tracing for a runtime other than XLA."""
+    """Returns "cpu", "gpu" or "tpu", or during an export "onnx", or "portable" for any accelerator."""
     return _current.value[0] if _current.value else jax.default_backend()
 
 

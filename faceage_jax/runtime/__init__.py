@@ -1,1 +1,1 @@
-"""Sets up the process. Read `library_call` first. `xla`, `allocator` and `parallel` are independent."""
+"""Sets up the process. Read `library_call` first. `xla`, `ort`, `allocator` and `parallel` are independent."""

@@ -5,7 +5,7 @@ import math
 from typing import Any, Self
 
 import numpy as np
-import scipy.optimize
+import scipy  # It loads each of its parts on first use, and so prediction starts without them.
 from jaxtyping import Float
 
 from faceage_jax import distribution

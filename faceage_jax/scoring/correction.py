@@ -6,7 +6,7 @@ import math
 from typing import Self
 
 import numpy as np
-import scipy.optimize
+import scipy
 
 from faceage_jax import distribution
 from faceage_jax.ages import AgeScale

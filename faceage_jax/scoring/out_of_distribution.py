@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.sparse.linalg
+import scipy
 from jaxtyping import Bool, Float, Int
 
 from faceage_jax.data.leakage.graph import FOLDS, person_folds

@@ -6,7 +6,7 @@ One person's photos tend to be right or wrong together, so the unit of every com
 import math
 
 import numpy as np
-import scipy.special
+import scipy
 from jaxtyping import Float, Int, Shaped
 
 from faceage_jax.ages import OLDEST

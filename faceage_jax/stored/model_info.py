@@ -28,6 +28,7 @@ from faceage_jax.stored import migrations
 FORMAT_VERSION = 3
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
 OOD_ARRAYS = "familiar.safetensors"
+METADATA_FILES = (RECORD, CARD, OOD_ARRAYS)  # All that prediction reads besides the weights. An export carries them.
 SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
 RETIRED = Path(__file__).parent / "retired"  # Earlier built-in models, which only stored runs use.
 
@@ -92,8 +93,15 @@ class ModelInfo:
 
 @library_call()
 def load(model: str | os.PathLike[str]) -> ModelInfo:
-    """Reads the metadata of `builtin`, `zero-shot`, a workdir, a model folder or a Hugging Face repo."""
-    locate = _locator(os.path.expanduser(SHIPPED.get(model, model) if isinstance(model, str) else model))
+    """Reads the metadata of a built-in model, a workdir, a model folder or a Hugging Face repo."""
+    return read(_locator(os.path.expanduser(SHIPPED.get(model, model) if isinstance(model, str) else model)))
+
+
+def is_export(model: str | os.PathLike[str]) -> bool:
+    return os.fspath(model).lower().endswith(".onnx") and not os.path.isdir(os.path.expanduser(model))
+
+
+def read(locate: Callable[[str], epath.Path]) -> ModelInfo:
     stored = files.read_json(path := locate(RECORD))
     files.check_format(stored, FORMAT_VERSION, path)
     with files.parsing(path):
@@ -119,6 +127,8 @@ def checked_arrays(path: epath.Path, sha256: str) -> dict[str, np.ndarray]:
 
 
 def _locator(model: str) -> Callable[[str], epath.Path]:
+    if is_export(model):
+        raise UserError(f"{model} is an export, which can only predict. Name the model that it was exported from.")
     path = buckets.path(model)
     for folder in (path / "model", path, *([path.parent] if path.name in (RECORD, WEIGHTS) else [])):
         if (folder / RECORD).exists():

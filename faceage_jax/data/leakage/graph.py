@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
+import scipy
 from jaxtyping import Bool, Int
 from numpy.typing import ArrayLike
 

@@ -23,7 +23,7 @@ from faceage_jax.models.interface import (
     Stages,
     follow,
 )
-from faceage_jax.models.layers.basic import Dense, block_link, convolution
+from faceage_jax.models.layers.basic import Dense, block_link, channel_means, convolution
 from faceage_jax.models.layers.channel_attention import ChannelAttention, adaptive_kernel_size
 from faceage_jax.models.layers.grouped_conv import GroupedConv
 from faceage_jax.models.layers.norms import BatchNorm
@@ -93,20 +93,13 @@ class Bottleneck(nnx.Module):
 
     def __call__(self, x: FeatureMap, keys: Keys) -> FeatureMap:
         frozen = keys is None
-        y = nnx.relu(self.bn2(self._grouped(self.conv1(x), frozen), frozen))
-        y = self.bn3(self.conv3(y), frozen)
+        y = nnx.relu(self.bn2(self._grouped(_pointwise(self.conv1, x), frozen), frozen))
+        y = self.bn3(_pointwise(self.conv3, y), frozen)
         if self.attention is not None:
             y = self.attention(y)
         if self.projects:
-            x = self.shortcut_bn(self._strided_shortcut(x), frozen)
+            x = self.shortcut_bn(_pointwise(self.shortcut, x, self.stride), frozen)
         return nnx.relu(x + y)
-
-    def _strided_shortcut(self, x: FeatureMap) -> FeatureMap:
-        if self.stride == 1 or target.platform() == "cpu":
-            return self.shortcut(x[:, :: self.stride, :: self.stride])
-        # A strided slice before a matrix product aborts XLA's GPU compiler.
-        kernel, strides = self.shortcut.kernel[...].astype(x.dtype)[None, None], (self.stride, self.stride)
-        return jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
     def _grouped(self, x: FeatureMap, frozen: bool) -> FeatureMap:
         normalise = self.bn1.fitted_to(x, frozen)
@@ -140,15 +133,29 @@ class ResNeXt(Backbone):
     def links(self) -> list[Link]:
         stem = Link([self.conv1, self.bn1], lambda x, keys: _max_pool(nnx.relu(self.bn1(self.conv1(x), keys is None))))
         blocks = [block_link(block, self.remat) for stage in self.stages for block in stage]
-        return [stem, *blocks, Link([], lambda x, keys: x.mean((1, 2), dtype=jnp.float32))]
+        return [stem, *blocks, Link([], lambda x, keys: channel_means(x))]
 
     def stages_in_order(self) -> Stages:
         return [[self.conv1, self.bn1], *self.stages]
+
+
+def _pointwise(layer: Dense, x: FeatureMap, stride: int = 1) -> FeatureMap:
+    """Applies a 1x1 convolution, as a matrix product where that is the better form.
+
+    ONNX runtimes fuse BatchNorm and ReLU only into convolutions, and a strided slice before a matrix product aborts
+    XLA's GPU compiler.
+    """
+    if target.platform() == "cpu" or (stride == 1 and target.platform() != "onnx"):
+        return layer(x[:, ::stride, ::stride])
+    kernel = layer.kernel[...].astype(x.dtype)[None, None]
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def _max_pool(x: FeatureMap) -> FeatureMap:
     """Pools 3x3 with stride 2, after a ReLU. On a CPU, slices have a faster gradient than `reduce_window`."""
     side = x.shape[1]
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    if target.platform() == "onnx":
+        return nnx.max_pool(x, window_shape=(3, 3), strides=(2, 2))
     x = functools.reduce(jnp.maximum, [x[:, start : start + side : 2] for start in range(3)])
     return functools.reduce(jnp.maximum, [x[:, :, start : start + side : 2] for start in range(3)])

@@ -145,6 +145,12 @@ def dropout(x: Float[Array, "batch ..."], rate: float, keys: Keys, *, whole: boo
     return x * (kept / (1 - rate)).astype(x.dtype)
 
 
+def channel_means(x: FeatureMap) -> Float[Array, "batch channels"]:
+    if target.platform() == "onnx":  # Unlike a sum, a pooling lets the layers before it stay channels-first.
+        return nnx.avg_pool(x, window_shape=x.shape[1:3]).reshape(-1, x.shape[-1])
+    return x.mean((1, 2), dtype=jnp.float32)
+
+
 def pad_to_multiple(x: FeatureMap, multiple: int) -> FeatureMap:
     below, right = -x.shape[1] % multiple, -x.shape[2] % multiple
     return jnp.pad(x, ((0, 0), (0, below), (0, right), (0, 0))) if below or right else x

@@ -2,10 +2,13 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from faceage_jax.models import target
 from faceage_jax.models.interface import FeatureMap
+from faceage_jax.models.layers.basic import channel_means
 
 
 def adaptive_kernel_size(channels: int) -> int:
@@ -18,7 +21,10 @@ class ChannelAttention(nnx.Module):
         self.kernel = nnx.Param(jnp.zeros(size))  # Gates by one half, which imported weights make up for.
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
+        if target.platform() == "onnx":  # One operator in place of three for each tap.
+            mixed = jax.lax.conv(channel_means(x)[:, None], self.kernel[...][None, None], (1,), "SAME")
+            return x * nnx.sigmoid(mixed)[:, None]
         size, channels = self.kernel.shape[0], x.shape[-1]
-        means = jnp.pad(x.mean((1, 2), dtype=jnp.float32), ((0, 0), (size // 2, size // 2)))
+        means = jnp.pad(channel_means(x), ((0, 0), (size // 2, size // 2)))
         mixed = sum(self.kernel[tap] * means[:, tap : tap + channels] for tap in range(size))
         return x * nnx.sigmoid(mixed).astype(x.dtype)[:, None, None]

@@ -1,4 +1,4 @@
-"""Defines a grouped 3x3 convolution with one parameter layout and two implementations."""
+"""Defines a grouped 3x3 convolution with one parameter layout and a form for each platform."""
 
 import functools
 import math
@@ -27,6 +27,8 @@ class GroupedConv(nnx.Module):
         kernel = self.kernel[...].astype(x.dtype)
         if target.platform() == "cpu":  # XLA's own grouped convolution has a very slow backward pass there.
             return block_diagonal(x, kernel, self.stride)
+        if target.platform() == "onnx":  # ONNX Runtime's fast kernels need groups of whole slices.
+            return native(x, widen_groups(kernel, _slice_width(kernel)), self.stride)
         # XLA does not split a grouped convolution over the batch: every device would gather and convolve all images.
         return target.on_each_device(functools.partial(native, stride=self.stride), x, kernel)
 
@@ -44,12 +46,16 @@ def native(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:
 
 def block_diagonal(x: FeatureMap, kernel: Kernel, stride: int) -> FeatureMap:
     """Computes the grouped convolution as dense convolutions over slices of the channels."""
-    channels, group_width = x.shape[-1], kernel.shape[2]
-    width = math.gcd(channels, math.lcm(_SLICE, group_width))
+    channels, width = x.shape[-1], _slice_width(kernel)
     slices = zip(
         jnp.split(x, channels // width, -1), jnp.split(widen_groups(kernel, width), channels // width, -1), strict=True
     )
     return jnp.concatenate([native(part, dense, stride) for part, dense in slices], -1)
+
+
+def _slice_width(kernel: Kernel) -> int:
+    group_width, channels = kernel.shape[2:]
+    return math.gcd(channels, math.lcm(_SLICE, group_width))
 
 
 def widen_groups(kernel: Kernel, width: int) -> Kernel:

@@ -92,6 +92,8 @@ class BatchNorm(nnx.Module):
         # As one multiply-add per pixel, the backward pass needs the input and nothing else of its size.
         gain = self.scale[...] * jax.lax.rsqrt(var + _EPSILON)
         shift = self.bias[...] - mean * gain
+        if target.platform() == "onnx":  # Without a reshape between them, it folds into the convolution before it.
+            return lambda x: x * gain + shift
         return lambda x: (_pixels(x) * gain[None] + shift[None]).astype(x.dtype).reshape(x.shape)
 
 
