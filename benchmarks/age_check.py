@@ -50,7 +50,9 @@ def decided(model: model_folder.SavedModel, dataset: Dataset, args: argparse.Nam
     for place, row in enumerate(rows):
         paths = [folder / dataset.rows[row].path for folder in args.photos or [Path()]]
         photo, replay.output = next(filter(Path.exists, paths), paths[0]), output.at([place])
-        checks.append(estimator.predict(photo, age_check=ADULT, false_accepts=args.false_accepts).age_check)
+        check = estimator.predict(photo, age_check=ADULT, false_accepts=args.false_accepts).age_check
+        assert check is not None
+        checks.append(check)
     predictions = Predictions.of(dataset, rows, output.estimate, model.calibration, model.scale, 0)
     more = {"passed": np.array(list(map(bool, checks))), "reason": np.array([check.reason for check in checks])}
     return dataclasses.replace(predictions, columns=predictions.columns | more)
