@@ -14,8 +14,9 @@ from faceage_jax import AgeEstimator, UserError
 from faceage_jax.data.dataset import data_root
 from faceage_jax.data.shards import FaceSource
 from faceage_jax.data.storage import open_dataset
+from faceage_jax.faces import decode
 from faceage_jax.faces.align import similarity
-from faceage_jax.faces.decode import read_photo
+from faceage_jax.faces.decode import Decoded, read_photo
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +165,22 @@ def test_a_reduced_jpeg_keeps_its_own_pixels_in_the_answer(estimator, portraits,
     monkeypatch.setattr("faceage_jax.faces.decode._LEAST_REDUCED_SIDE", 20)  # At an eighth, it would be too small.
     Image.fromarray(photo).save(plain := io.BytesIO(), "JPEG")
     assert len(estimator.predict(plain.getvalue())) == 1
+
+
+def test_a_close_up_from_a_phone_is_decoded_in_full_only_for_a_small_face(estimator, portraits, monkeypatch):
+    photo, widths = cv2.resize(portraits[4][0], (3024, 3400)), []
+    monkeypatch.setattr(
+        decode, "Decoded", lambda pixels, reduction: widths.append(pixels.shape[1]) or Decoded(pixels, reduction)
+    )
+    Image.fromarray(photo).save(alone := io.BytesIO(), "JPEG")
+    (face,) = estimator.predict(alone.getvalue())
+    assert widths == [1512]
+    photo[3200:3335, 40:160] = cv2.resize(portraits[3][0], (120, 135), interpolation=cv2.INTER_AREA)
+    Image.fromarray(photo).save(both := io.BytesIO(), "JPEG")
+    faces = estimator.predict(both.getvalue(), age_check=18)
+    assert widths == [1512, 1512, 3024]
+    assert faces[0].landmarks == pytest.approx(face.landmarks, abs=0.02 * face.box[2])
+    assert faces.age_check.reason == "several faces"
 
 
 def test_the_command_lists_what_it_skipped(demo_run, portraits, faceage, tmp_path):

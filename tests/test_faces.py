@@ -121,14 +121,6 @@ def test_halving_a_large_photo_does_not_move_its_crop(shape, monkeypatch):
     assert 0 < np.abs(halved.astype(int) - Alignment().cut(photo, landmarks)).mean() < 0.5
 
 
-def test_a_small_face_beside_a_close_up_in_a_phone_photo(portraits):
-    photo = cv2.resize(read_photo(portraits[3].file), (3024, 4032))
-    photo[40:160, 40:140] = cv2.resize(read_photo(portraits[5].file), (100, 120), interpolation=cv2.INTER_AREA)
-    close_up, small = Detector(fast=True).all_faces(photo)
-    assert close_up.box.size > 1008
-    assert small.box.centre == pytest.approx((90, 100), abs=20)
-
-
 def test_a_crowd_is_refused_before_each_face_is_looked_at(portraits, monkeypatch):
     crowd = np.tile(cv2.resize(read_photo(portraits[3].file), (80, 100)), (4, 5, 1))
     assert len(Detector(max_faces=20).all_faces(crowd)) == 20

@@ -1,6 +1,7 @@
 """Crops each face of a photo for a model, and collects the facts that decide whether its age can be trusted."""
 
 import dataclasses
+import itertools
 import math
 import os
 
@@ -11,7 +12,7 @@ from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Decoded, Photo, Rgb, UnreadablePhoto, decoded
 from faceage_jax.faces.detect import Detector, most_central
 from faceage_jax.faces.quality import Quality, skip_reason, thumbnail
-from faceage_jax.faces.yunet import Detection
+from faceage_jax.faces.yunet import CLOSE_UP_SIDE, Detection
 
 _WIDE_ENOUGH = 80  # Pixels. A narrower face in a reduced JPEG is cropped from the full-size photo.
 _TEMPLATE_IN_A_BOX = (np.array(TEMPLATE) - (127.5, 135)) / 170  # From the box's centre, in units of its size.
@@ -42,14 +43,19 @@ class FaceCropper:
         self._detector = Detector(detector, fast=True, max_faces=max_faces) if alignment.method == "auto" else None
 
     def in_photo(self, photo: Photo, cropped: bool) -> list[FaceCrop]:
-        def search(reduce: bool) -> tuple[list[FaceCrop], float]:
-            with decoded(photo, reduce) as pixels:
-                return [self._one_face(pixels)] if cropped else self.every_face(pixels), pixels.reduction
+        """Decodes a large JPEG at the smallest size that its faces allow, as a larger size takes much more time."""
 
-        faces, reduction = search(reduce=True)
-        if reduction > 1 and any(face.box.width < _WIDE_ENOUGH * reduction for face in faces):
-            return search(reduce=False)[0]
-        return faces
+        def search(reduce: bool, least_side: int | None = None) -> list[FaceCrop] | None:
+            with decoded(photo, reduce, least_side) as whole:
+                reduced = whole.reduction > 1
+                if reduced and least_side and not (self._detector and self._detector.has_close_up(whole.pixels)):
+                    return None
+                faces = [self._one_face(whole)] if cropped else self.every_face(whole)
+            narrow = reduced and any(face.box.width < _WIDE_ENOUGH * whole.reduction for face in faces)
+            return None if narrow else faces
+
+        tries = itertools.starmap(search, [(True, CLOSE_UP_SIDE), (True, None), (False, None)])
+        return next(faces for faces in tries if faces is not None)
 
     def in_boxes(self, photo: Photo, boxes: list[Box]) -> list[FaceCrop]:
         with decoded(photo, reduce=False) as whole:

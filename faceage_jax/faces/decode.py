@@ -65,8 +65,11 @@ def read_photo(photo: Photo) -> Rgb:
 
 
 @contextlib.contextmanager
-def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
-    """Decodes a photo, once other threads hold few enough pixels. Do not keep the pixels after the block."""
+def decoded(photo: Photo, reduce: bool = True, least_side: int | None = None) -> Iterator[Decoded]:
+    """Decodes a photo, once other threads hold few enough pixels. Do not keep the pixels after the block.
+
+    With `reduce`, a large JPEG is decoded at a fraction of its size, but with a long side of at least `least_side`.
+    """
     photo = detached(photo, copy=False)
     if isinstance(photo, np.ndarray):
         yield Decoded(photo)
@@ -76,7 +79,7 @@ def decoded(photo: Photo, reduce: bool = True) -> Iterator[Decoded]:
             file, image = (None, photo) if isinstance(photo, Image.Image) else _open(photo, held)
         _check_size(image.width, image.height)
         width = image.width
-        if file and reduce and (factor := max(image.size) // _LEAST_REDUCED_SIDE) > 1:
+        if file and reduce and (factor := max(image.size) // (least_side or _LEAST_REDUCED_SIDE)) > 1:
             image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
         reduction = width / image.width
         with _queue:  # One thread at a time takes its share, so a photo above the limit is decoded alone.

@@ -14,7 +14,7 @@ from faceage_jax.faces.box import Box
 from faceage_jax.faces.decode import Rgb
 from faceage_jax.faces.quality import SMALLEST
 from faceage_jax.faces.second_look import CLEAR, found_sideways, looked_at_again
-from faceage_jax.faces.yunet import LIKELY, PASS_SIDES, POSSIBLE, Detection, YuNet
+from faceage_jax.faces.yunet import CLOSE_UP, LIKELY, PASS_SIDES, POSSIBLE, Detection, YuNet
 
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 _MOST_HINTS = 8  # For each search, which bounds the time that a cluttered photo takes.
@@ -48,6 +48,11 @@ class Detector:
     def quick_faces(self, photo: Rgb) -> list[Detection]:
         """Returns the faces that are found without the slow searches for small faces and for a rotated photo."""
         return self._search(photo, PASS_SIDES[:2], stop_early=False)
+
+    def has_close_up(self, photo: Rgb) -> bool:
+        """Tells from the first pass whether a face is so large that the search will leave out the last."""
+        faces = self._yunet.search(photo, PASS_SIDES[:1], stop_early=True)
+        return any(face.score >= LIKELY and face.box.size > CLOSE_UP * max(photo.shape) for face in faces)
 
     def faces_in_box(self, photo: Rgb, box: Box) -> list[Detection]:
         """Finds the faces whose middle is in `box`. It searches only around the box, so it finds small faces too."""

@@ -31,7 +31,8 @@ PUBLISHED = hub.Published(
 _HINT, POSSIBLE, LIKELY = 0.1, 0.55, 0.75
 # The photo's long side in each pass. The first is cheap, and finds the face in a portrait.
 PASS_SIDES = (192, 640, 1600, 4800)
-_CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and slowest pass would only find passers-by.
+CLOSE_UP = 0.25  # Of the long side. Behind so large a face, the last and slowest pass would only find passers-by.
+CLOSE_UP_SIDE = PASS_SIDES[-2]
 _MARGIN = 32  # YuNet misses a face that touches the frame.
 _SHARP_SIDE = 48  # A face smaller than this in a pass gets better landmarks from the next.
 _TILE, _TILE_OVERLAP = 1600, 192  # Tiles bound the memory; the overlap exceeds any face left to find.
@@ -92,11 +93,11 @@ class YuNet:
         settled: list[Detection] = []
         unsettled: list[Detection] = []
         hints: list[Detection] = []
-        halved, _ = halved_if_large(photo, long_side / PASS_SIDES[-2])  # All passes but the last start from this.
+        halved, _ = halved_if_large(photo, long_side / CLOSE_UP_SIDE)  # All passes but the last start from this.
         for side in sides:
             # Only a small photo is enlarged, and only twice: more than that invents faces.
             scale = min(side / long_side, np.inf if side == PASS_SIDES[0] else 2 if long_side < 320 else 1)
-            found = self._one_pass(halved if side <= PASS_SIDES[-2] else photo, photo.shape, scale)
+            found = self._one_pass(halved if side <= CLOSE_UP_SIDE else photo, photo.shape, scale)
             for face in sorted(found, key=lambda face: -face.score):
                 rivals = settled if face.score >= LIKELY else settled + unsettled
                 if face.score < POSSIBLE:
@@ -106,7 +107,7 @@ class YuNet:
                     (unsettled if face.rough or face.score < LIKELY else settled).append(face)
                     # A crowd is refused here, before the slower passes and the second looks.
                     self.check_count(sum(known.score >= LIKELY for known in settled + unsettled))
-            close_up = side == PASS_SIDES[-2] and any(face.box.size > _CLOSE_UP * long_side for face in settled)
+            close_up = side == CLOSE_UP_SIDE and any(face.box.size > CLOSE_UP * long_side for face in settled)
             if side >= max(long_side, PASS_SIDES[1]) or close_up or (stop_early and settled):
                 break
         return settled + unsettled + sorted(hints, key=lambda face: -face.score)
