@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from support import metrics_of, predictions_of, write_photo_table
 from test_csv import write_workbook
+from test_serve import FORM, Served, as_file, form
 from test_video import write_video
 
 import faceage_jax
@@ -86,6 +87,13 @@ def test_photos_and_a_video_with_pictures(output):
     assert len(list(video.frames_of(Path("drawn/clip.mp4")))) == 10
     assert len(os.listdir("drawn")) == 3
     assert len(os.listdir("explained")) == 2
+
+
+def test_serve_gives_the_line_of_predict(output):
+    line = output("predict", "--model=run", "img/0.heic", "--format=jsonl", "--at_least=21", "--age_check=18")
+    body = form(as_file(Path("img/0.heic").read_bytes(), "img/0.heic"))
+    with Served("--model=run") as server:
+        assert server.request(body, "/v1/predict?at_least=21&age_check=18", FORM) == (200, json.loads(line))
 
 
 def test_export(output):

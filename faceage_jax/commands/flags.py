@@ -1,7 +1,8 @@
 """Every command's flags. Nothing heavy is imported, so that `--help` is instant."""
 
 import argparse
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from faceage_jax import __version__
 
@@ -22,6 +23,7 @@ EXAMPLES = {
     "calibrate": "--model=builtin --dataset=photos --out=models/mine",
     "compare": "runs/baseline runs/new",
     "predict": "photo.jpg --at_least=18",
+    "serve": "--port=8000",
     "export": "--model=runs/mine --format=onnx --out=age.onnx",
     "cache": "--clear",
 }
@@ -121,6 +123,20 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--draw", metavar="DIR", help="Write a copy of each file with the boxes and ages drawn on it.")
     predict.add_argument("--explain", metavar="DIR", help="Write a picture that explains each face's estimate.")
 
+    serve = command("serve", "Answer HTTP requests for the ages in photos. It needs the extra `serve`.")
+    serve.add_argument("--host", default="127.0.0.1", help="The address to listen on. The default is loopback.")
+    serve.add_argument("--port", type=int, default=8000, help="The default is 8000. With 0, a free port is chosen.")
+    serve.add_argument("--threads", type=_at_least(1), help="Photos worked on at once. The default is one per core.")
+    for name, least, default, meaning in (
+        ("megabytes", 0.001, 20, "The largest request body."),
+        ("megapixels", 0.001, 25, "The largest photo."),
+        ("faces", 1, 32, "The most faces in a photo."),
+        ("waiting", 0, 32, "The most requests that wait for a thread."),
+        ("upload_seconds", 0.001, 30, "The longest time that a request's body may take to arrive."),
+    ):
+        about = f"{meaning} The default is {default}."
+        serve.add_argument(f"--max_{name}", type=_at_least(least), default=default, metavar="N", help=about)
+
     export = command("export", "Write a model as one ONNX or StableHLO file.")
     export.add_argument("--format", choices=("onnx", "stablehlo"), required=True, help="ONNX needs the extra `onnx`.")
     export.add_argument("--out", required=True, metavar="PATH", help="The file. Only an earlier export is replaced.")
@@ -129,20 +145,31 @@ def build_parser() -> argparse.ArgumentParser:
     cache.add_argument("--clear", action="store_true", help="Remove them.")
     cache.add_argument("--folder", help="The cache. The default is FACEAGE_FEATURE_CACHE or ~/.cache/faceage/features.")
 
-    for user in (calibrate, predict, export):
+    for user in (calibrate, predict, serve, export):
         also = "" if user in (calibrate, export) else " It can also be an exported .onnx file."
         user.add_argument("--model", default="builtin", help=_MODEL + also)
-    for user in (plan, train, evaluate, calibrate, predict, export):
+    for user in (plan, train, evaluate, calibrate, predict, serve, export):
         user.add_argument("--parts", metavar="FILE.py", help="The Python file that defines your own backbone or head.")
     for reader in (prepare, plan, train, evaluate, calibrate):
         reader.add_argument(
             "--data_dir", help="The folder of prepared data sets. The default is FACEAGE_DATA_DIR or ~/faceage_data."
         )
-    for detecting in (prepare, predict):
+    for detecting in (prepare, predict, serve):
         detecting.add_argument(
             "--detector", help="A local file of the YuNet face detector. The default is FACEAGE_DETECTOR or a download."
         )
     return parser
+
+
+def _at_least(least: float) -> Callable[[str], float]:
+    """Returns the type of a flag that takes a finite number from `least` on. An int asks for a whole number."""
+
+    def number(text: str) -> float:
+        if not least <= (value := type(least)(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, and finite")
+        return value
+
+    return number
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(NO_EXPLANATIONS)
     model = read_model(args.model)
     age_fields.thresholds(args.at_least, model.scale)
-    _warn_of_limits(model)
+    loading.warn_of_limits(model)
     _warn_of_a_cautious_check(model, args)
     with loading.estimator(model, args.detector) as estimator:
         return predict_files(estimator, args)
@@ -89,16 +89,6 @@ def _outcomes(estimator: AgeEstimator, paths: list[str], args: argparse.Namespac
                 yield Outcome(path, rule.decided(Answers(), str(error)), error=str(error), video=True)
             else:
                 yield Outcome(path, tracks, tracks.skipped, video=True)
-
-
-def _warn_of_limits(model: ModelInfo) -> None:
-    if model.record["run"]["synthetic"]:
-        log.warning("This model was trained on synthetic drawings. Its ages for real faces are meaningless.")
-    if not model.calibration.calibrated and not model.scale.groups:
-        basis = wording.people_or_photos(model.calibration.people, model.calibration.images)
-        log.warning("This model's intervals are uncalibrated, because only %s in validation had exact ages.", basis)
-    if model.alignment.method == "none":
-        log.warning("This model was trained with --align=none, so it treats each whole photo as one face.")
 
 
 def _warn_of_a_cautious_check(model: ModelInfo, args: argparse.Namespace) -> None:

@@ -33,7 +33,7 @@ class FastYuNet:
         sizes = np.exp(boxes[kept, 2:]) * strides
         corners = (places + boxes[kept, :2]) * strides - sizes / 2
         rows = np.hstack([corners, sizes, (np.tile(places, 5) + landmarks[kept]) * strides, scores[kept]])
-        whole_boxes, scores = rows[:, :4].astype(np.int32), rows[:, 14].tolist()
+        whole_boxes, scores = rows[:, :4].astype(int).tolist(), rows[:, 14].tolist()
         return rows[list(cv2.dnn.NMSBoxes(whole_boxes, scores, least_score, _MOST_OVERLAP, top_k=_MOST_CANDIDATES))]
 
 

@@ -1,6 +1,7 @@
 """`AgeEstimator` gives ages for the faces in photos and videos. This module imports no JAX."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self
@@ -45,11 +46,17 @@ class AgeEstimator:
 
     @library_call()
     def __init__(
-        self, model: ModelInfo, detector: str | os.PathLike[str] | None = None, backend: Backend | None = None
+        self,
+        model: ModelInfo,
+        detector: str | os.PathLike[str] | None = None,
+        backend: Backend | None = None,
+        *,
+        max_faces: float = math.inf,
     ) -> None:
+        """A photo with more than `max_faces` detections raises `TooManyFaces`, early in the search."""
         _refuse_after_fork()
         # The detector comes first, so that its failure does not follow a large download of weights.
-        self._cropper = FaceCropper(model.alignment, model.res, detector)
+        self._cropper = FaceCropper(model.alignment, model.res, detector, max_faces)
         if backend is None:
             _loaded_in.add(os.getpid())
             model, backend = _with_backend(model)

@@ -1,4 +1,4 @@
-"""Tunes glibc's memory allocator for training on a CPU. Only the commands change its settings."""
+"""Tunes glibc's memory allocator for running on a CPU. Only the commands change its settings."""
 
 import ctypes
 import importlib.util
@@ -7,7 +7,7 @@ import os
 import platform
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _TOLERATED_GROWTH = 1.15
 _RELEASES_BEFORE_SPARING, _SPARE_BYTES = 3, 2e9
 
@@ -22,6 +22,16 @@ def keep_freed_memory() -> None:
     plugins = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     if platform.libc_ver()[0] == "glibc" and (not plugins or os.environ.get("JAX_PLATFORMS") == "cpu"):
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def return_large_blocks() -> None:
+    """Undoes `keep_freed_memory` for blocks of over 32 MiB, so that one large request does not enlarge a server.
+
+    Opening a WebP file asks for zeroed memory for all its pixels. That is free only if the block is new.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 65536), (_M_MMAP_THRESHOLD, 32 << 20)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
