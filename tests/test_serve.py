@@ -48,7 +48,7 @@ def report_writing(event, details):
 
 sys.dont_write_bytecode = True
 sys.addaudithook(report_writing)
-serve.read_model = lambda _: model
+serve.read_model = lambda *_: model
 loading.estimator = lambda *given, **options: contextlib.nullcontext(
     loading.AgeEstimator(*given, backend=BrightnessAsAge(), **options)
 )

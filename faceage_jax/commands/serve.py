@@ -9,6 +9,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import cv2
 import msgspec
 import numpy as np
 from aiohttp import BodyPartReader, http, web
@@ -42,7 +43,9 @@ class Query(msgspec.Struct, forbid_unknown_fields=True):
 
 def run(args: argparse.Namespace) -> int:
     allocator.return_large_blocks()
-    loading.warn_of_limits(model := read_model(args.model))
+    args.threads = args.threads or parallel.core_count()
+    cv2.setNumThreads(cores_each := max(1, parallel.core_count() // args.threads))
+    loading.warn_of_limits(model := read_model(args.model, cores_each))
     # aiohttp would log the bytes of a malformed request, which can be part of a photo.
     with loading.estimator(model, args.detector, max_faces=args.max_faces) as estimator, unlogged("aiohttp.server"):
         estimator.predict(np.zeros((64, 64, 3), np.uint8), boxes=[(0, 0, 64, 64)] * _WARM_UP_FACES)
@@ -53,8 +56,7 @@ def run(args: argparse.Namespace) -> int:
 class Server:
     def __init__(self, estimator: AgeEstimator, args: argparse.Namespace) -> None:
         self._estimator, self._args = estimator, args
-        threads = args.threads or parallel.core_count()
-        self._pool, self._places, self._taken = ThreadPoolExecutor(threads), threads + args.max_waiting, 0
+        self._pool, self._places, self._taken = ThreadPoolExecutor(args.threads), args.threads + args.max_waiting, 0
         self._stopping = asyncio.Event()
         self.app = web.Application(client_max_size=round(args.max_megabytes * 1e6))
         self.app.router.add_post("/v1/predict", self._predict)

@@ -191,9 +191,9 @@ class AgeEstimator:
         return self._backend.predict(np.stack([face.crop for face in faces]))
 
 
-def read_model(model: str | os.PathLike[str]) -> ModelInfo:
-    """Reads a model for `AgeEstimator`, without JAX."""
-    return onnx_file.load(model) if model_info.is_export(model) else model_info.load(model)
+def read_model(model: str | os.PathLike[str], threads: int | None = None) -> ModelInfo:
+    """Reads a model for `AgeEstimator`, without JAX. `threads` limits the cores for one run of an export."""
+    return onnx_file.load(model, threads) if model_info.is_export(model) else model_info.load(model)
 
 
 def _with_backend(model: ModelInfo) -> tuple[ModelInfo, Backend]:

@@ -39,12 +39,12 @@ def packed(model: ModelInfo) -> str:
 
 
 @library_call()
-def load(named: str | os.PathLike[str]) -> ExportedModel:
+def load(named: str | os.PathLike[str], threads: int | None = None) -> ExportedModel:
     path = buckets.path(named)
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a file that `faceage export --format=onnx` wrote.")
     try:
-        session = ort.session(path.read_bytes() if files.is_bucket(path) else str(path))
+        session = ort.session(path.read_bytes() if files.is_bucket(path) else str(path), threads)
     except (UserError, OSError):
         raise
     except Exception as error:  # ONNX Runtime's errors have no common base class.
