@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--bfloat16", type=int, default=0)
     args = parser.parse_args()
     cv2.setNumThreads(cores_each := parallel.core_count() // args.threads)
-    pool = ThreadPoolExecutor(args.threads, initializer=torch.set_num_threads, initargs=[cores_each])
+    pool = ThreadPoolExecutor(args.threads, initializer=torch.set_num_threads, initargs=(cores_each,))
     ages_in = age_finder("resnext50", 112, args.bfloat16)
 
     async def predict(request: web.Request) -> web.Response:

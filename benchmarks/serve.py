@@ -1,7 +1,7 @@
 """`faceage serve` on loopback, with 16 clients. It needs Linux.
 
     python benchmarks/serve.py load FOLDER --model=MODEL [--requests=5000]
-    python benchmarks/serve.py peer FOLDER --model=MODEL [--requests=300]     # needs the extra `bench`
+    python benchmarks/serve.py peer FOLDER --model=MODEL [--requests=200]     # needs the extra `bench`
 
 FOLDER has portraits as JPEG files. In `load`, every tenth request is bad or too large, and each good reply must be the
 line that `faceage predict` gives for its own photo. `peer` compares requests a second with the server of `plain.py` in
@@ -93,7 +93,7 @@ def load_test(paths: list[str], model: str, requests: int) -> None:
     flags = f"--model={model}", "--format=jsonl", *(f"--at_least={age}" for age in THRESHOLDS)
     expected = list(map(json.loads, subprocess.check_output([*FACEAGE, "predict", *paths, *flags]).splitlines()))
     photos = [Path(path).read_bytes() for path in paths]
-    bad, memory = bad_requests(photos[0]), []
+    bad, memory = bad_requests(photos[0]), list[int]()
     seconds = collections.defaultdict[str, list[float]](list)
 
     async def send(session: aiohttp.ClientSession, number: int) -> None:
@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--requests", type=int)
     args = parser.parse_args()
-    test, requests = (load_test, 5000) if args.test == "load" else (beside_the_peer, 300)
+    test, requests = (load_test, 5000) if args.test == "load" else (beside_the_peer, 200)
     paths = listing.photos_at(args.folder)
     test(paths[:: max(1, len(paths) // PHOTOS)][: args.requests], args.model, args.requests or requests)
 

@@ -85,6 +85,11 @@ class Served:
             reply = connection.getresponse()
             return reply.status, json.load(reply)
 
+    def megabytes(self, field="VmRSS"):
+        if sys.platform != "linux":
+            pytest.skip("Memory is read from /proc")
+        return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) / 1000
+
     def begin_upload(self, length):
         """Sends only the headers, and returns the socket once the server has taken the request."""
         upload = socket.create_connection(self.address, timeout=60)
@@ -195,12 +200,22 @@ def test_a_bad_request_is_told_the_cause(server, kind):
     assert cause in reply["error"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
 def test_refusing_a_huge_webp_file_takes_no_memory(server):
     Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "WEBP", lossless=True)
     photo = file.getvalue()[:21] + struct.pack("<I", 9999 << 14 | 9999) + file.getvalue()[25:]  # 10,000 x 10,000 px.
+    before = server.megabytes("VmHWM")
     assert [server.request(photo)[0] for _ in range(3)] == [413] * 3
-    assert int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) < 600_000
+    assert server.megabytes("VmHWM") < before + 50
+
+
+def test_idle_connections_keep_no_photos(server):
+    before = server.megabytes()
+    with contextlib.ExitStack() as still_open:
+        for start in [grey(30), claiming(15_800), b"not an image"] * 15:
+            connection = still_open.enter_context(contextlib.closing(http.client.HTTPConnection(*server.address)))
+            connection.request("POST", "/v1/predict", start + bytes(3_900_000))
+            connection.getresponse().read()
+        assert server.megabytes() < before + 40
 
 
 def test_broken_http_is_not_logged(server):

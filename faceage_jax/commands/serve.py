@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import dataclasses
 import functools
+import io
 import logging
 import signal
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,7 +26,7 @@ from faceage_jax.runtime.library_call import unlogged
 from faceage_jax.scoring.challenge import FALSE_ACCEPTS
 
 _WARM_UP_FACES = 21  # 16 + 4 + 1, so that JAX compiles each of its batch sizes.
-_FORM = "A form must have exactly one file, and options belong in the query."
+_CHUNK_BYTES = 1 << 16
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,8 @@ class Server:
         self.app.router.add_get("/health", self._health)
 
     async def run_until_stopped(self) -> None:
-        loop, host, port = asyncio.get_running_loop(), self._args.host, self._args.port
+        loop, port = asyncio.get_running_loop(), self._args.port
+        host = self._args.host or "127.0.0.1"  # aiohttp takes an empty one as every address.
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(self._stopping.set))
         runner = web.AppRunner(self.app, access_log=None, auto_decompress=False, handler_cancellation=True)
         await runner.setup()
@@ -126,7 +129,7 @@ class Server:
             raise UserError("The request's body is malformed. Send an image, or a form with one file.") from error
         # This does not use the pool, so that a refusal does not wait for other photos.
         await asyncio.to_thread(decode.check_header, photo, self._args.max_megapixels)
-        options = msgspec.structs.asdict(query) | {"at_least": query.at_least or None}
+        options: dict[str, Any] = msgspec.structs.asdict(query) | {"at_least": query.at_least or None}
         predict = functools.partial(self._estimator.predict, photo, **options)
         faces = await asyncio.get_running_loop().run_in_executor(self._pool, predict)
         names = formats.field_names(self._estimator.model, query.at_least)
@@ -134,23 +137,28 @@ class Server:
 
 
 async def _upload(request: web.Request) -> tuple[str | None, bytes]:
-    """Returns a photo's file name and content. It avoids `request.post`, which writes large files to disk."""
-    if (request.content_length or 0) > request.client_max_size:
+    """Returns a photo's file name and content.
+
+    `request.post` would write a large file to disk, and `request.read` would keep it while the connection is idle.
+    """
+
+    async def read(next_chunk: Callable[[int], Awaitable[bytes]]) -> bytes:
+        content = io.BytesIO()
+        while max(request.content_length or 0, request.content.total_bytes) <= request.client_max_size:
+            if not content.write(await next_chunk(_CHUNK_BYTES)):
+                return content.getvalue()
         raise web.HTTPRequestEntityTooLarge(request.client_max_size)
+
     name, photo = None, b""
     if request.content_type != "multipart/form-data":
-        photo = await request.read()
+        photo = await read(request.content.read)
     else:
         async for part in await request.multipart():
-            if not isinstance(part, BodyPartReader) or (
-                name if part.filename else part.name in Query.__struct_fields__
-            ):
-                raise UserError(_FORM)
-            content = await part.read()
-            if request.content.total_bytes > request.client_max_size:
-                raise web.HTTPRequestEntityTooLarge(request.client_max_size)
+            if not isinstance(part, BodyPartReader) or part.name in Query.__struct_fields__ or (name and part.filename):
+                raise UserError("A form must have exactly one file, and options belong in the query.")
+            content = await read(part.read_chunk)
             if part.filename:
-                name, photo = part.filename, bytes(content)
+                name, photo = part.filename, content
     if not photo:
         raise UserError("The request has no photo. Send an image as the body, or as a form's file.")
     return name, photo
