@@ -37,7 +37,7 @@ def main() -> None:
     print(f"{len(expected)} photos, {doubts.total()} faces. Doubts: {dict(doubts)}. Skips: {dict(skips)}.")
     if different := sum(decisions(one) != decisions(other) for one, other in zip(expected, got, strict=True)):
         sys.exit(f"{different} photos differ in a face, a skip, a doubt or the age check.")
-    years = [[(face.age, face.low, face.high) for faces in side for face in faces] for side in (expected, got)]
+    years: Any = [[(face.age, face.low, face.high) for faces in side for face in faces] for side in (expected, got)]
     age, *ends = np.abs(np.subtract(*years)).max(0)
     print(f"All decisions agree. Ages differ by up to {age:.2g} years, and intervals by up to {max(ends):.2g}.")
     if max(age, *ends) > 0.05:

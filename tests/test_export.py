@@ -14,7 +14,7 @@ from support import ABC_SWIN, CA_XTREE, FROZEN, normal, predictions_of, save_fac
 
 from faceage_jax import AgeEstimator, UserError
 from faceage_jax.ages import AgeScale
-from faceage_jax.data import dataset, shards, storage
+from faceage_jax.data import dataset, demo, shards
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.faces.align import Alignment, model_input
 from faceage_jax.faces.quality import Quality
@@ -79,7 +79,7 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert (tmp_path / "model").stat().st_size < 1.2 * weights + 200_000  # Each platform's form shares them.
     run, about = OPENERS[kind](tmp_path / "model")
     rows = predictions_of(demo_run(config))[:7]
-    faces = shards.FaceSource(storage.open_dataset("demo", dataset.data_root()).shards)
+    faces = shards.FaceSource(demo.open_or_draw("demo", dataset.data_root()).shards)
     images = np.stack([model_input(faces[row["dataset_row"]], about["res"]) for row in rows])
     age, probabilities, low, high, chances, *_ = run(images)
     first, last = about["ages"]

@@ -120,7 +120,7 @@ def _stablehlo(function: Function, model: SavedModel) -> tuple[bytes, Function]:
 def _onnx(function: Function, model: SavedModel) -> tuple[bytes, Function]:
     metadata = {onnx_file.FOLDER_KEY: onnx_file.packed(model)} | _metadata(model, "onnx")
     entries = {key: json.dumps(value) for key, value in metadata.items()}
-    content = onnx_graph.convert(function, model.architecture.res, metadata["outputs"], entries)
+    content = onnx_graph.convert(function, model.architecture.res, output_names(model, "onnx"), entries)
     session = onnx_file.from_session(ort.session(content), "the export").session
     return content, lambda images: session.run(None, {"images": images})
 

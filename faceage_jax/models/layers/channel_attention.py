@@ -22,8 +22,8 @@ class ChannelAttention(nnx.Module):
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
         if target.platform() == "onnx":  # One operator in place of three for each tap.
-            mixed = jax.lax.conv(channel_means(x)[:, None], self.kernel[...][None, None], (1,), "SAME")
-            return x * nnx.sigmoid(mixed)[:, None]
+            convolved = jax.lax.conv(channel_means(x)[:, None], self.kernel[...][None, None], (1,), "SAME")
+            return x * nnx.sigmoid(convolved)[:, None]
         size, channels = self.kernel.shape[0], x.shape[-1]
         means = jnp.pad(channel_means(x), ((0, 0), (size // 2, size // 2)))
         mixed = sum(self.kernel[tap] * means[:, tap : tap + channels] for tap in range(size))
