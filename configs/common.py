@@ -168,6 +168,7 @@ def base_config(name: str, choices: Choices, *, epochs: int, batch: int) -> Conf
         feature_cache=feature_cache.default_folder(),  # Empty turns it off.
         score_test=True,  # Turn it off while tuning, so that no test score can steer you.
         report_faces=0,  # Faces with the largest errors to show in report.html.
+        callback=None,  # A function of a step and its scalars, for an experiment tracker. It is not stored.
     )
     return config
 

@@ -11,10 +11,11 @@ from faceage_jax.runtime.library_call import library_call as _library_call
 
 if TYPE_CHECKING:
     from faceage_jax.ages import AgeScale
-    from faceage_jax.api import Run, calibrate, evaluate, plan, train
+    from faceage_jax.api import Run, audit, calibrate, evaluate, plan, train
     from faceage_jax.data_prep.prepare import prepare
     from faceage_jax.distribution import Estimate
     from faceage_jax.experiments.comparing.compare import compare
+    from faceage_jax.experiments.running.label_audit import Audit
     from faceage_jax.inference.answers import AgeCheck, Face, Skipped, Track
     from faceage_jax.inference.estimator import AgeEstimator
     from faceage_jax.models.interface import Backbone, BackboneSpec, Compute, Features, Head, HeadSpec, Link
@@ -22,15 +23,16 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "AgeCheck", "AgeEstimator", "AgeScale", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face", "Features",
-    "Head", "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError",
-    "calibrate", "compare", "evaluate", "plan", "prepare", "register", "train",
+    "AgeCheck", "AgeEstimator", "AgeScale", "Audit", "Backbone", "BackboneSpec", "Compute", "Estimate", "Face",
+    "Features", "Head", "HeadSpec", "Link", "Run", "Skipped", "Track", "UserError",
+    "audit", "calibrate", "compare", "evaluate", "plan", "prepare", "register", "train",
 ]  # fmt: skip
 _HOMES = {
     "ages": ("AgeScale",),
-    "api": ("Run", "calibrate", "evaluate", "plan", "train"),
+    "api": ("Run", "audit", "calibrate", "evaluate", "plan", "train"),
     "data_prep.prepare": ("prepare",),
     "experiments.comparing.compare": ("compare",),
+    "experiments.running.label_audit": ("Audit",),
     "inference.answers": ("AgeCheck", "Face", "Skipped", "Track"),
     "inference.estimator": ("AgeEstimator",),
     "models.interface": ("Backbone", "BackboneSpec", "Compute", "Estimate", "Features", "Head", "HeadSpec", "Link"),

@@ -1,4 +1,4 @@
-"""Defines the public functions to train, evaluate, plan and calibrate. The commands of the same names call them."""
+"""Defines the public functions, such as `train` and `evaluate`. The commands of the same names call them."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from etils import epath
 from faceage_jax.data.dataset import data_root
 from faceage_jax.errors import UserError
 from faceage_jax.experiments.comparing.compare import DifferentTestSets, compare
-from faceage_jax.experiments.running import all_folds, one_run, recalibrate, score_model
+from faceage_jax.experiments.running import all_folds, label_audit, one_run, recalibrate, score_model
 from faceage_jax.experiments.setup import dry_run, resolve
 from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.experiments.setup.load_config import seed_range
@@ -48,7 +48,7 @@ def train(
     """Trains one model and scores it, or resumes doing so.
 
     `config` is as for the command, such as "abc_swin:dataset=mine". `overrides` sets any field by its dotted name.
-    `callback(step, scalars)` receives the values that are written for TensorBoard.
+    `callback(step, scalars)` receives the values that are written for TensorBoard, and then the final scores.
     """
 
     def one_seed(workdir: PathLike | None, overrides: Overrides, callback: Callback | None) -> Run:
@@ -119,6 +119,20 @@ def calibrate(
     """Writes `model` to the new folder `out`, with its bias and intervals fitted to a prepared `dataset`."""
     with xla.compilation_cache():
         return _run(*recalibrate.calibrate(model, dataset, data_root(data_dir), workdirs.resolved(out), unrelated_ids))
+
+
+@library_call()
+def audit(
+    dataset: str,
+    *,
+    model: PathLike = "builtin",
+    workdir: PathLike | None = None,
+    data_dir: PathLike | None = None,
+    faces: int = 200,
+) -> label_audit.Audit:
+    """Ranks the labels of a prepared `dataset`, the most doubtful first. It uses the features of `model`."""
+    with xla.compilation_cache():
+        return label_audit.audit(dataset, data_root(data_dir), model, workdir, faces)
 
 
 def _each_seed(

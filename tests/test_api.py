@@ -61,6 +61,49 @@ def test_a_callback_gets_each_folds_scalars(tmp_path):
     assert [scalars["epoch/validation_error"] for _, scalars in calls if "epoch/loss" in scalars] == [
         fold["history"][0]["validation_error"] for fold in run.metrics["folds"]
     ]
+    assert all(scalars["speed/images_per_second"] > 0 for _, scalars in calls if "train/loss" in scalars)
+    assert {scalars["fold"]: scalars["test/mae"] for _, scalars in calls if "test/mae" in scalars} == {
+        fold: metrics_of(tmp_path / f"fold_0{fold}")["test"]["mae"] for fold in (1, 3)
+    }
+    assert (calls[-1][1]["pooled/mae"], calls[-1][1]["pooled/folds"]) == (run.metrics["test"]["mae"], 2)
+
+
+TRACKED = """
+import json
+from faceage_jax.configs import siglip
+
+def track(step, scalars):
+    with open(__file__ + ".log", "a") as file:
+        print(json.dumps({"step": step, **scalars}), file=file)
+
+def get_config(options):
+    config = siglip.get_config(options)
+    config.runtime.callback = track
+    return config
+"""
+
+
+def test_a_config_file_sets_a_callback_that_is_no_part_of_the_run(demo_run, faceage, tmp_path):
+    (tmp_path / "mine.py").write_text(TRACKED)
+    command = "train", f"--config={FROZEN.replace('siglip', str(tmp_path / 'mine.py'))}", f"--workdir={tmp_path}/run"
+
+    def calls(*flags):
+        (log := tmp_path / "mine.py.log").write_text("")
+        assert faceage(*command, *flags)[0] == 0
+        return [json.loads(line) for line in log.read_text().splitlines()]
+
+    first, *_, last = calls("--config.runtime.score_test=false")
+    assert (first["step"], first["seed"], "train/loss" in first) == (10, 0, True)
+    assert last["validation/mae"] == metrics_of(tmp_path / "run")["validation"]["mae"]
+    assert not [name for name in last if name.startswith("test/")]
+    (scored,) = calls()
+    assert (scored["step"], scored["test/mae"]) == (last["step"], metrics_of(demo_run(FROZEN))["test"]["mae"])
+    assert calls() == []
+
+    own, plain = ((workdir / "config.json").read_text() for workdir in (tmp_path / "run", demo_run(FROZEN)))
+    assert json.loads(own)["identity"] == json.loads(plain)["identity"]
+    assert "callback" not in own.replace(str(tmp_path), "")
+    assert "takes a function" in faceage(*command, "--config.runtime.callback=mine.track")[2]
 
 
 def test_mistakes_raise_user_errors(tmp_path):

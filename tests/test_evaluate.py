@@ -118,6 +118,12 @@ def test_faces_on_request_and_a_fold_that_another_job_holds(lopo, faceage, tmp_p
     assert "7 of 8 folds" in out
     assert status == 0
     assert (workdir / "report.html").read_text().count("data:image/jpeg") == 3
+    for run, count in ((workdir, 3), (lopo[0], 10)):
+        errors = {
+            row["dataset_row"]: abs(float(row["predicted_age"]) - float(row["age"])) for row in predictions_of(run)
+        }
+        named = re.findall("Row ([0-9]+): true", (run / "report.html").read_text())
+        assert [errors[row] for row in named] == sorted(errors.values(), reverse=True)[:count]
 
 
 def test_folds_of_another_config_are_never_pooled(lopo, faceage, tmp_path):

@@ -106,6 +106,7 @@ def test_the_python_functions():
     calibrated = faceage_jax.calibrate(run.workdir, "others", out="calibrated")
     score = faceage_jax.evaluate(model=run.workdir, dataset="others", workdir="score")
     assert faceage_jax.compare([score.workdir])["groups"][0]["mean"] == pytest.approx(score.metrics["test"]["mae"])
+    assert len(faceage_jax.audit("others", model=run.workdir).table["path"]) > 100
     (face,) = faceage_jax.AgeEstimator.load(calibrated.workdir).predict("img/1.jpg")
     assert face.low <= face.age <= face.high
 

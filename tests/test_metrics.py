@@ -1,5 +1,8 @@
+import base64
 import csv
+import re
 import tracemalloc
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -121,7 +124,7 @@ def test_the_evidence_for_an_age_check_by_hand():
         "m": {"false_accepts": (0, 2), "minors_accepted": (0, 3), "adults_rejected": (1, 1)},
     }
     assert list(fold.calibration["estimates_by_age"]) == ["17"]
-    page = report.render(metrics, None, None)
+    page = report.files_of(metrics, None, None)["report.html"]
     assert "<tr><td>17</td>\n<td>1 of 2</td><td>50.0%</td>" in page
     assert "<tr><td>&lt;f&gt;</td>\n<td>1 of 1</td>" in page
     assert page.count("so that age is a cautious one") == 1
@@ -143,4 +146,19 @@ def test_the_report_does_not_grow_with_the_folds():
     history = [{"epoch": epoch, "loss": 1 / epoch, "validation_error": 2 / epoch} for epoch in range(1, 31)]
     folds = [results.FoldRecord(fold, 0, 0, history=history) for fold in range(13_000)]
     run = dict.fromkeys(("name", "model", "init", "dataset", "synthetic", "recipe", "epochs", "batch", "seed"), "")
-    assert len(report.render(results.compose(run, None, folds, 13_000, []), None, None)) < 2_000_000
+    assert len(report.files_of(results.compose(run, None, folds, 13_000, []), None, None)["report.html"]) < 2_000_000
+
+
+@pytest.mark.charts
+def test_each_chart_is_an_svg_file_with_a_safe_name_of_its_own():
+    rows = [Row("a", 30 + n, str(n), groups=dict.fromkeys(("../<a>", "a", "\u00e9" * 300), "x")) for n in range(4)]
+    predictions = table(rows, [31] * 4)
+    run = dict.fromkeys(("name", "model", "init", "dataset", "synthetic", "recipe", "epochs", "batch", "seed"), "")
+    fold = results.FoldRecord(0, 0, 0).under(Calibration())
+    written = report.files_of(results.compose(run | {"protocol": ""}, predictions, [fold], 1, []), predictions, None)
+    embedded = re.findall('svg.xml;base64,(.*?)"', written.pop("report.html"))
+    assert list(map(base64.b64decode, embedded)) == list(written.values())
+    assert {"charts/cumulative_score.svg", "charts/error_by_a.svg"} < written.keys()
+    for name, svg in written.items():
+        assert re.fullmatch(r"charts/[\w-]{1,63}\.svg", name)
+        assert ElementTree.fromstring(svg).tag.endswith("}svg")

@@ -144,6 +144,7 @@ def test_a_finished_run_is_complete_and_repeating_it_changes_nothing(demo_run, f
         "checkpoints/*",
         "model/*.safetensors",
         "report.html",
+        "charts/training_loss.svg",
         "events.out.tfevents.*",
     ):
         assert list(workdir.glob(pattern)), pattern

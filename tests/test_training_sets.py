@@ -17,7 +17,9 @@ from faceage_jax.data.leakage.graph import PhotoGraph, person_folds
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol, Split
+from faceage_jax.experiments.running import label_audit
 from faceage_jax.faces.align import Alignment
+from faceage_jax.scoring import suspicion
 
 
 def photo(picture, subject="", saved=0, age=30.0, **more):
@@ -120,6 +122,31 @@ def test_nobody_who_validates_or_is_tested_trains_by_any_route(seed, name):
             any(parts.get(other) == "train" for other in linked[dataset.name, at]) for at in range(len(dataset.rows))
         ]
         assert remembered.trained.shown_in(dataset).tolist() == trains
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 2**32), st.sampled_from(["holdout", "kfold"]))
+def test_no_label_of_the_same_person_or_of_a_test_person_steers_the_audit(seed, name):
+    chance = np.random.default_rng(seed)
+    rows = random_set("main", chance, range(60), 150).rows
+    main = Dataset("main", Description("csv", name, public=False), rows, rows, "main")
+    checked, tested, fitted = label_audit.choose_rows(main, graph := PhotoGraph.of_dataset(main))
+    assert checked.tolist() == list(range(len(rows)))
+    assert tested.any()
+    features, ages, linked = chance.normal(size=(len(rows), 4)), chance.uniform(10, 60, (len(rows), 1)), tied([main])
+
+    def estimates(changed):
+        labels = (ages + 7 * np.isin(checked, changed)[:, None]).repeat(2, 1)
+        return suspicion.out_of_fold(features, labels, graph.person, fitted).age
+
+    before = estimates([])
+    for row in chance.choice(np.flatnonzero(fitted), 3):
+        after = estimates(own := [index for _, index in linked["main", row]])
+        assert (after == before)[own].all()
+        assert (after != before).any()
+    if name == "holdout":
+        test = Protocol(name, rows, graph, False).split(0)["test"]
+        assert (estimates([index for row in test for _, index in linked["main", row]]) == before).all()
 
 
 MAIN = [photo("a", "1"), photo("b", "2"), photo("c", "3")]

@@ -21,6 +21,7 @@ EXAMPLES = {
     "train": "--config=siglip:dataset=photos,init=builtin --workdir=runs/mine",
     "evaluate": "--config=abc_swin:dataset=fgnet --folds=0-9",
     "calibrate": "--model=builtin --dataset=photos --out=models/mine",
+    "audit": "--dataset=photos --workdir=runs/audit",
     "compare": "runs/baseline runs/new",
     "predict": "photo.jpg --at_least=18",
     "serve": "--port=8000",
@@ -91,6 +92,11 @@ def build_parser() -> argparse.ArgumentParser:
     calibrate.add_argument("--out", required=True, metavar="DIR", help="A new folder for the calibrated model.")
     calibrate.add_argument("--unrelated_ids", action="store_true", help=_UNRELATED)
 
+    audit = command("audit", "List the labels of a data set that are most likely wrong.")
+    audit.add_argument("--dataset", required=True, help="A prepared data set. It is not changed.")
+    audit.add_argument("--workdir", help="The folder for the results. The default is runs/audit-DATASET-HASH.")
+    audit.add_argument("--faces", type=int, default=200, metavar="N", help="The faces to show. The default is 200.")
+
     compare = command("compare", "Compare the test scores of finished runs, with confidence intervals.")
     compare.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="The runs. The first is the baseline.")
     compare.add_argument("--format", choices=("table", "markdown", "latex", "json"), default="table", help=_FORMAT)
@@ -145,12 +151,12 @@ def build_parser() -> argparse.ArgumentParser:
     cache.add_argument("--clear", action="store_true", help="Remove them.")
     cache.add_argument("--folder", help="The cache. The default is FACEAGE_FEATURE_CACHE or ~/.cache/faceage/features.")
 
-    for user in (calibrate, predict, serve, export):
-        also = "" if user in (calibrate, export) else " It can also be an exported .onnx file."
+    for user in (calibrate, audit, predict, serve, export):
+        also = "" if user in (calibrate, audit, export) else " It can also be an exported .onnx file."
         user.add_argument("--model", default="builtin", help=_MODEL + also)
-    for user in (plan, train, evaluate, calibrate, predict, serve, export):
+    for user in (plan, train, evaluate, calibrate, audit, predict, serve, export):
         user.add_argument("--parts", metavar="FILE.py", help="The Python file that defines your own backbone or head.")
-    for reader in (prepare, plan, train, evaluate, calibrate):
+    for reader in (prepare, plan, train, evaluate, calibrate, audit):
         reader.add_argument(
             "--data_dir", help="The folder of prepared data sets. The default is FACEAGE_DATA_DIR or ~/faceage_data."
         )

@@ -83,9 +83,14 @@ class Protocol:
             folds = f"folds 0 to {len(self) - 1}" if len(self) > 1 else "only fold 0"
             raise UserError(f"There is no fold {fold}: protocol {self.name} has {folds} on this data set.")
 
+    @property
+    def test_rows(self) -> Indices:
+        """The rows that some fold tests."""
+        return np.concatenate(self._tests)
+
     def tested(self, known: Known) -> Split:
         """Marks as "test" every photo that some fold tests."""
-        parts, tested = np.where(self._dropped == "", "train", self._dropped), np.concatenate(self._tests)
+        parts, tested = np.where(self._dropped == "", "train", self._dropped), self.test_rows
         parts[tested] = np.where(known.seen[tested], SEEN, "test")
         return Split(parts)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import hashlib
 import json
 import os
@@ -42,8 +43,11 @@ def plain_alias(folder: epath.Path) -> Iterator[epath.Path]:
         yield link
 
 
-def write_atomically(path: epath.Path, content: bytes | str) -> None:
-    """Replaces a file in one step. The new content is on the disk before the rename, and the new name after it."""
+def write_atomically(path: epath.Path, content: bytes | str, private: bool = False) -> None:
+    """Replaces a file in one step. The new content is on the disk before the rename, and the new name after it.
+
+    On a disk, only its owner can read a `private` file.
+    """
     content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     if is_bucket(path):
         buckets.path(path).write_bytes(content)
@@ -51,7 +55,7 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=functools.partial(os.open, mode=0o600 if private else 0o666)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -19,8 +19,8 @@ def from_text(cell: str) -> str:
     return cell.removeprefix("'")
 
 
-def write(path: epath.Path, columns: dict[str, list[Any]]) -> None:
+def write(path: epath.Path, columns: dict[str, list[Any]], private: bool = False) -> None:
     text = io.StringIO()
     rows = (columns, *zip(*columns.values(), strict=True))
     csv.writer(text).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    files.write_atomically(path, text.getvalue())
+    files.write_atomically(path, text.getvalue(), private)

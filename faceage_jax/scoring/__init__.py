@@ -2,4 +2,5 @@
 
 For scores, read `predictions`, `metrics`, `uncertainty`, `headline` and `report` in that order. For what a model stores
 about its own errors, read `calibration`, `challenge`, `out_of_distribution`, and then `correction` and `age_limits`.
+`suspicion` finds wrong labels, and `pages` fills the HTML templates.
 """

@@ -1,11 +1,10 @@
 """Renders report.html and its charts. The page holds no file names, and no faces unless the user asks for them."""
 
-import base64
 import io
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jinja2
 import matplotlib
 import matplotlib.rcsetup
 import numpy as np
@@ -14,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from faceage_jax.ages import range_name
-from faceage_jax.data import shards
 from faceage_jax.data.dataset import Dataset
 from faceage_jax.distribution import COVERAGE
-from faceage_jax.faces.align import model_input
+from faceage_jax.scoring import pages
 from faceage_jax.scoring.calibration import ADULT, CHALLENGE_AGES
 from faceage_jax.scoring.headline import headline
 from faceage_jax.scoring.metrics import main_figure
@@ -33,40 +31,46 @@ _STYLE: Any = {
     "svg.hashsalt": "faceage",
     "text.parse_math": False,  # Group names come from the user, and may hold a $.
 }
+_PAGE = "report.html"
 _MOST_CURVES = 100
+_ERRORS_WITHOUT_FACES = 10
 _FIGURES = {"mae": "MAE in years", "exact": "exact accuracy", "inside": "estimates inside the range"}
 _GUIDE: Any = {"color": "#888", "linestyle": "--", "linewidth": 1}
 
 
-def render(metrics: dict[str, Any], predictions: Predictions | None, dataset: Dataset, faces: int = 0) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("faceage_jax.scoring", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    templates.filters["years"] = lambda value: "-" if value is None else f"{value:.2f}"
-    templates.filters["share"] = lambda value: "-" if value is None else f"{value:.1%}"
-    return templates.get_template("report.html.jinja").render(
+def files_of(
+    metrics: dict[str, Any], predictions: Predictions | None, dataset: Dataset, faces: int = 0
+) -> dict[str, bytes | str]:
+    """Returns the page and each of its charts, by their paths in the workdir."""
+    charts, written = list(_charts(metrics, predictions)), dict[str, bytes | str]()
+    for number, (title, svg) in enumerate(charts):
+        name = "charts/" + re.sub(r"\W+", "_", title.lower())[:60].strip("_")  # A title can hold the user's text.
+        written[f"{name}-{number}.svg" if f"{name}.svg" in written else f"{name}.svg"] = svg
+    written[_PAGE] = pages.render(
+        _PAGE,
         run=metrics["run"],
         test=metrics.get("test"),
         partial=metrics["partial"],
         headline=headline(metrics),
-        charts=_charts(metrics, predictions),
-        faces=list(_worst_faces(predictions, dataset, faces)) if faces and predictions is not None else [],
+        charts=charts,
+        errors=[] if predictions is None else list(_largest_errors(predictions, dataset, faces)),
+        faces=faces,
     )
+    return written
 
 
-def _worst_faces(predictions: Predictions, dataset: Dataset, count: int) -> Iterator[tuple[str, str]]:
-    source = shards.FaceSource(dataset.shards)
-    for index in np.argsort(-np.abs(predictions.errors), kind="stable")[:count]:
-        jpeg = shards.encode(model_input(source[predictions["dataset_row"][index]], 112))
-        true, groups = range_name(*predictions.labels[index]), predictions.age_groups
+def _largest_errors(predictions: Predictions, dataset: Dataset, faces: int) -> Iterator[tuple[str, bytes | None]]:
+    for index in np.argsort(-np.abs(predictions.errors), kind="stable")[: faces or _ERRORS_WITHOUT_FACES]:
+        row, groups = predictions["dataset_row"][index], predictions.age_groups
         predicted = (
             groups[predictions["predicted_group"][index]] if groups else round(predictions["predicted_age"][index])
         )
-        yield f"true {true}, estimated {predicted}", f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        caption = f"Row {row}: true {range_name(*predictions.labels[index])}, estimated {predicted}"
+        yield caption, pages.thumbnail(dataset, row) if faces else None
 
 
-def _charts(metrics: dict[str, Any], predictions: Predictions | None) -> Iterator[tuple[str, str]]:
-    """Yields the title and the image of each chart, as a data URI."""
+def _charts(metrics: dict[str, Any], predictions: Predictions | None) -> Iterator[tuple[str, bytes]]:
+    """Yields the title and the SVG image of each chart."""
     if histories := [fold["history"] for fold in metrics["folds"] if fold["history"]]:
         histories = histories[:: -(-len(histories) // _MOST_CURVES)]
         yield "Training loss", _drawn(_curves, histories, "loss", "loss")
@@ -92,12 +96,12 @@ def _charts(metrics: dict[str, Any], predictions: Predictions | None) -> Iterato
         yield f"{'Error' if key == 'mae' else 'Accuracy'} by {name}", _drawn(_errors, scores, key)
 
 
-def _drawn(draw: Callable[..., None], *arguments: Any) -> str:
+def _drawn(draw: Callable[..., None], *arguments: Any) -> bytes:
     with matplotlib.rc_context(_STYLE):
         figure, svg = Figure((4.6, 3.2), layout="constrained"), io.BytesIO()
         draw(figure.subplots(), *arguments)
         figure.savefig(svg, format="svg", dpi=160, metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return svg.getvalue()
 
 
 def _curves(axes: Axes, histories: list[list[dict[str, float]]], key: str, label: str) -> None:

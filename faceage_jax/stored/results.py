@@ -19,7 +19,7 @@ from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 1
-METRICS, PREDICTIONS, REPORT = "metrics.json", "predictions.csv", "report.html"
+METRICS, PREDICTIONS = "metrics.json", "predictions.csv"
 _FALSE_ACCEPTS = (FALSE_ACCEPTS, 0.05)  # The rates for which an age check is scored.
 
 
@@ -87,9 +87,10 @@ def write(
     if predictions is not None:
         predictions.write(workdir / PREDICTIONS)
     if report:
-        from faceage_jax.scoring.report import render  # Matplotlib is slow to import.
+        from faceage_jax.scoring.report import files_of  # Matplotlib is slow to import.
 
-        files.write_atomically(workdir / REPORT, render(metrics, predictions, dataset, faces))
+        for name, content in files_of(metrics, predictions, dataset, faces).items():
+            files.write_atomically(workdir / name, content)
     files.write_json(workdir / METRICS, metrics)  # Written last, because it marks the run as finished.
 
 

@@ -1,10 +1,11 @@
-"""Reports the progress of training as log lines, TensorBoard events and a profiler trace."""
+"""Reports the progress of training as log lines, TensorBoard events, calls of a callback and a profiler trace."""
 
 import contextlib
 import datetime
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 from etils import epath
@@ -26,6 +27,20 @@ log = logging.getLogger(__name__)
 def labelled(callback: Callback | None, **labels: int) -> Callback | None:
     """Wraps a callback so that its scalars also include the fold or the seed."""
     return callback and (lambda step, scalars: callback(step, scalars | labels))
+
+
+def send_scores(callback: Callback | None, metrics: dict[str, Any], **sections: dict[str, Any]) -> None:
+    """Passes the numbers in `sections` to a callback, as in `test/mae`, at the last step of the run in `metrics`."""
+    scalars = {
+        f"{section}/{name}": float(value)
+        for section, values in sections.items()
+        for name, value in values.items()
+        if isinstance(value, int | float)
+    }
+    if callback and hosts.is_lead():
+        step = max((record["step"] for fold in metrics["folds"] for record in fold["history"]), default=0)
+        with calling_user_code():
+            callback(step, scalars)
 
 
 class Monitor:
@@ -67,7 +82,10 @@ class Monitor:
             self._first_step_seconds, self._clock_started = now - self._created, now
             self._seconds = dict.fromkeys(self._seconds, 0.0)
         if step % max(1, self._config.runtime.log_steps) == 0:
-            self._write(step, {f"train/{name}": value for name, value in logs.items()})
+            values = {f"train/{name}": value for name, value in logs.items()}
+            if step > self._steps.start + 1:
+                values["speed/images_per_second"] = self.speed()["images_per_second"]
+            self._write(step, values)
         if step == self._steps.start + 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._line(f"loss {logs['loss']:.4f}")
 

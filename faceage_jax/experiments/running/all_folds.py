@@ -23,7 +23,7 @@ from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.predictions import Predictions
 from faceage_jax.stored import estimates_file, results, split_file
 from faceage_jax.stored.estimates_file import Estimates
-from faceage_jax.training.monitor import Callback, labelled
+from faceage_jax.training.monitor import Callback, labelled, send_scores
 
 _ENOUGH_PEOPLE = 100
 _MOST_FOLDS_DRAWN_ON = 40
@@ -38,7 +38,8 @@ def evaluate(plan: Plan, chosen: str | None, workdir: epath.Path, callback: Call
     folds = {fold: fold_dir(workdir, fold) for fold in _parse_folds(chosen, plan)}
     one_run.announce(plan, workdir)
     dry_run.warn_of_days(plan, folds)
-    workdirs.claim(workdir, plan.identity("every"), lambda: {"config": plan.config.to_dict()})
+    workdirs.claim(workdir, plan.identity("every"), lambda: {"config": plan.stored_config()})
+    callback = callback or plan.callback
     for fold, folder in folds.items():
         if any(hosts.gather(interrupts.terminated.is_set())):
             raise Preempted(f"Stopped by SIGTERM before fold {fold}. Run the same command to continue.")
@@ -49,7 +50,9 @@ def evaluate(plan: Plan, chosen: str | None, workdir: epath.Path, callback: Call
         log.info("Fold %d has a missing or damaged %s. Rebuilding it from the saved model.", fold, estimates_file.NAME)
         folder = fold_dir(workdir, fold)
         FoldResults(plan, fold, one_run.own_split(plan, fold, folder), folder).rebuild_estimates()
-    return hosts.on_lead(lambda: _pool(plan, workdir))
+    pooled = hosts.on_lead(lambda: _pool(plan, workdir))
+    send_scores(callback, pooled, pooled=pooled.get("test", {}) | {"folds": len(pooled["folds"])})
+    return pooled
 
 
 def _parse_folds(chosen: str | None, plan: Plan) -> list[int]:

@@ -17,7 +17,7 @@ from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.io import files
 from faceage_jax.stored import model_info, results, split_file
 from faceage_jax.training import checkpoints, loop
-from faceage_jax.training.monitor import Callback
+from faceage_jax.training.monitor import Callback, send_scores
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def train(plan: Plan, workdir: epath.Path, callback: Callback | None) -> dict[str, Any]:
     announce(plan, workdir)
     dry_run.warn_of_days(plan, {plan.config.fold: workdir})
-    if metrics := run_fold(plan, plan.config.fold, workdir, callback, report=True):
+    if metrics := run_fold(plan, plan.config.fold, workdir, callback or plan.callback, report=True):
         return metrics
     raise UserError(f"Another run is live in {workdir}. Wait for it, stop it, or choose another --workdir.")
 
@@ -53,8 +53,12 @@ def run_fold(
     """Trains and scores one fold. Returns its metrics, or None if another process is using the workdir."""
 
     def record() -> dict[str, Any]:
-        config = plan.config.to_dict() | {"fold": fold, "protocol": plan.protocol.name}
+        config = plan.stored_config() | {"fold": fold, "protocol": plan.protocol.name}
         return {"config": config, "split": split_file.fingerprint(plan.split(fold))}
+
+    def sent(metrics: dict[str, Any]) -> dict[str, Any]:
+        send_scores(callback, metrics, **{name: metrics.get(name, {}) for name in ("validation", "test", "speed")})
+        return metrics
 
     workdirs.claim(workdir, plan.identity(fold), record)
     with workdirs.exclusive(workdir) as free:
@@ -64,7 +68,8 @@ def run_fold(
             with files.parsing(workdir / results.METRICS):
                 withheld = metrics["test_withheld"]
             if withheld and plan.config.runtime.score_test:
-                return FoldResults(plan, fold, own_split(plan, fold, workdir), workdir, report).add_test_score(metrics)
+                outcome = FoldResults(plan, fold, own_split(plan, fold, workdir), workdir, report)
+                return sent(outcome.add_test_score(metrics))
             log.info("%s is finished already.", workdir)
             return metrics
         split = own_split(plan, fold, workdir)
@@ -73,7 +78,7 @@ def run_fold(
         outcome = FoldResults(plan, fold, split, workdir, report)
         for note in outcome.why_uncalibrated():
             log.warning("%s", note)
-        return outcome.write(loop.fit(plan.job(split), workdir, callback))
+        return sent(outcome.write(loop.fit(plan.job(split), workdir, callback)))
 
 
 def _finished(workdir: epath.Path) -> dict[str, Any] | None:

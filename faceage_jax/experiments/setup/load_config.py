@@ -46,6 +46,9 @@ def load_config(named: str, overrides: Mapping[str, Any] | None = None, default_
     if "batch" in by_file and config.extends in BUILT_IN:  # A rate that only follows the file's batch is a default.
         followed = BUILT_IN[config.extends](given | {"batch": str(config.batch)}).optimizer.learning_rate
         by_file -= {"optimizer.learning_rate"} if config.optimizer.learning_rate == followed else set()
+    by_file -= {"runtime.callback"}
+    if settings.get("runtime.callback") or not (config.runtime.callback is None or callable(config.runtime.callback)):
+        raise UserError("runtime.callback takes a function. Set it in a config file, or pass callback= in Python.")
     for key, value in settings.items():
         _set(config, key, value)
     if config.runtime.accumulate < 1:

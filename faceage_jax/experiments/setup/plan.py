@@ -39,6 +39,7 @@ from faceage_jax.stored import run_migrations
 from faceage_jax.stored.estimates_file import Estimates
 from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.training.loop import Job
+from faceage_jax.training.monitor import Callback, labelled
 from faceage_jax.training.optimizer import OptimizerSpec
 from faceage_jax.training.step import Steps
 from faceage_jax.training.teacher import Teacher
@@ -78,6 +79,17 @@ class Plan:
         config, rows = self.config, self.sets.labels
         given = config.validation_share is not None or self.protocol.gives_validation or not self.dataset.is_labelled
         return config.cross_fit > 1 and len(self.protocol) == 1 and len(rows) <= _MOST_CROSS_FITTED and not given
+
+    @property
+    def callback(self) -> Callback | None:
+        """The callback that the config file has set."""
+        return labelled(self.config.runtime.callback, seed=self.config.seed)
+
+    def stored_config(self) -> dict[str, Any]:
+        """Returns the config for config.json, which holds no code."""
+        config = self.config.to_dict()
+        del config["runtime"]["callback"]
+        return config
 
     def split(self, fold: int) -> Split:
         split = self.sets.extended(self.protocol.split(fold, self.known, validate=not self.cross_fits))
