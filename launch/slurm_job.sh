@@ -17,7 +17,9 @@ task() {
 }
 
 restarts=$1 command=("${@:2}")
-[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || command+=("--folds=$SLURM_ARRAY_TASK_ID")
+share=--folds
+for word; do [[ ${word%%=*} != --sweep ]] || share=--trials; done
+[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || command+=("$share=$SLURM_ARRAY_TASK_ID")
 if ((SLURM_JOB_NUM_NODES > 1)); then
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
   flags=("--coordinator=$first:$((20000 + SLURM_JOB_ID % 10000))" "--num_processes=$SLURM_JOB_NUM_NODES")

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import demo_with_labels, metrics_of, predictions_of, write_photo_table
+from support import demo_with_labels, metrics_of, predictions_of, snapshot, write_photo_table
 
 import faceage_jax
 from faceage_jax import UserError
@@ -93,6 +93,83 @@ def test_the_scores_of_several_seeds_models_form_one_group(runs, tmp_path):
     assert [len(group["runs"]) for group in faceage_jax.compare(own.workdir for own in scores)["groups"]] == [2, 1]
 
 
+def errors_in(path):
+    with path.open(newline="") as file:
+        return np.array([abs(float(row["predicted_age"]) - float(row["age"])) for row in csv.DictReader(file)])
+
+
+def test_runs_with_test_scores_can_be_compared_on_validation(runs, faceage, tmp_path):
+    result = json.loads(faceage("compare", runs / "base", runs / "longer-0", "--part=val", "--format=json")[1])
+    base, longer = result["groups"]
+    assert result["part"] == "val"
+    assert longer["mean"] == pytest.approx(errors_in(runs / "longer-0/validation.csv").mean())
+    assert longer["interval"][0] < longer["mean"] < longer["interval"][1]
+    assert base["mean"] == pytest.approx(
+        np.mean([metrics_of(own)["validation"]["mae"] for own in runs.glob("base/seed_*")])
+    )
+
+    # An earlier release stored only the mean.
+    shutil.copytree(runs / "longer-0", old := tmp_path / "old", ignore=shutil.ignore_patterns("validation.csv"))
+    metrics = metrics_of(old)
+    del metrics["test"], metrics["validation"]["fingerprint"], metrics["validation"]["cs5"]
+    (old / "metrics.json").write_text(json.dumps(metrics))
+    result = faceage_jax.compare([runs / "base", old])
+    assert result["groups"][1]["difference"] == {"mean": pytest.approx(longer["mean"] - base["mean"]), "interval": None}
+    assert "no intervals" in FORMATS["table"](result)
+
+
+def test_a_table_of_models_and_data_sets(runs, faceage, tmp_path):
+    faceage_jax.prepare("csv", write_photo_table(tmp_path, first=70, people=5, name="new_faces"), align="none")
+    everyone = faceage_jax.train(f"{SMALL},protocol=all", workdir=tmp_path / "everyone", overrides=PLAIN).workdir
+    models, home = [runs / "base", everyone, runs / "base/seed_1"], tmp_path / "table"
+    run = faceage_jax.evaluate(model=models, dataset=["new_faces", "crowd"], workdir=home)
+    new, crowd = run.metrics["datasets"]
+    assert [group["name"] for group in new["groups"]] == ["base", "everyone"]
+    assert len(run.runs) == 7
+    maes = [errors_in(path).mean() for path in home.glob("new_faces/base/seed_*/predictions.csv")]
+    assert (new["groups"][0]["mean"], new["groups"][0]["sd"]) == pytest.approx((np.mean(maes), np.std(maes, ddof=1)))
+    assert crowd["groups"][0]["mean"] == pytest.approx(
+        faceage_jax.compare(runs / "base")["groups"][0]["mean"], abs=0.01
+    )
+    assert "on all 60 photos" in crowd["groups"][1]["skipped"]
+    alone = faceage_jax.evaluate(model=everyone, dataset="new_faces", workdir=tmp_path / "alone")
+    assert new["groups"][1]["mean"] == pytest.approx(alone.metrics["test"]["mae"])
+
+    before = snapshot(home)
+    command = "evaluate", "--dataset=new_faces+crowd", f"--workdir={home}"
+    status, out, err = faceage(*command, f"--model={runs}/base", f"--model={everyone}", "--format=latex")
+    assert status == 0, err
+    assert out.startswith(r"\begin{table}")
+    assert out.endswith("\\end{table}\n")
+    assert r"Model & Seeds & new\_faces: MAE & crowd: MAE \\" in out
+    assert rf"base & 3 & {np.mean(maes):.2f} $\pm$ {np.std(maes, ddof=1):.2f} (" in out
+    assert re.search(
+        r"^everyone +1 +[0-9.]+ \(.*\) +n/a$", faceage(*command, f"--model={runs}/base+{everyone}")[1], re.M
+    )
+    assert snapshot(home) == before
+    one = "evaluate", f"--model={everyone}", "--dataset=new_faces", f"--workdir={alone.workdir}", "--format=json"
+    assert json.loads(faceage(*one)[1])["datasets"][0]["groups"][0]["mean"] == new["groups"][1]["mean"]
+
+    for model, dataset, message in [
+        (models, "new_faces+typo", "No data set named 'typo'"),
+        (models, "new_faces+", "no name"),
+        ([], "new_faces", "no name"),
+        ([everyone, tmp_path / "typo"], "new_faces", "does not exist"),
+        ([everyone], "crowd", "on all 60 photos"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            faceage_jax.evaluate(model=model, dataset=dataset, workdir=tmp_path / "unused")
+    assert not (tmp_path / "unused").exists()
+
+
+def test_a_table_says_where_its_rows_cover_different_photos(runs, tmp_path):
+    other = faceage_jax.train(f"{SMALL},protocol=kfold,fold=3", workdir=tmp_path / "other", overrides=PLAIN).workdir
+    table = faceage_jax.evaluate(model=[runs / "longer-0", other], dataset="crowd", workdir=tmp_path / "table").metrics
+    assert "The scores on crowd cover different photos" in FORMATS["markdown"](table)
+    with pytest.raises(UserError, match="different validation sets"):
+        faceage_jax.compare([runs / "longer-0", other], part="val")
+
+
 def test_people_whom_one_table_names_count_for_every_row(runs, tmp_path):
     table = write_photo_table(tmp_path, first=50, people=8, name="named")
     faceage_jax.prepare("csv", table, align="none")
@@ -132,10 +209,10 @@ def test_what_cannot_be_compared_is_refused(runs, tmp_path):
     faceage_jax.train(SMALL, workdir=tmp_path / "withheld", overrides=PLAIN | {"runtime.score_test": False})
     shutil.copytree(runs / "longer-0", tmp_path / "again")
     shutil.copytree(runs / "longer-1", tmp_path / "half", ignore=shutil.ignore_patterns("metrics.json"))
-    cases = {"other": "different test sets", "withheld": "no test score", "again": "same run", "half": "not finished"}
+    cases = {"other": "different test sets", "withheld": "--part=val", "again": "same run", "half": "not finished"}
     for name, message in (cases | {"typo": "does not exist", ".": "holds no run"}).items():
         with pytest.raises(UserError, match=message):
-            faceage_jax.compare([runs / "longer-0", tmp_path / name])
+            faceage_jax.compare([runs / "longer-0", tmp_path / name], part="test")
 
 
 def test_predictions_may_be_saved_anew_but_not_changed(runs, tmp_path):

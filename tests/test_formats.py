@@ -94,7 +94,9 @@ def test_a_half_done_run_is_found_and_ends_as_it_would_have(old, faceage, monkey
     default.rename(old / "half")
     ours, theirs = metrics_of(old / "half"), metrics_of(old / "finished")
     assert ours["resumed_from_step"] == 3
-    assert ours["validation"] == pytest.approx(theirs["validation"], abs=0.01)
+    assert {key: ours["validation"][key] for key in theirs["validation"]} == pytest.approx(
+        theirs["validation"], abs=0.01
+    )
     ages = [
         {row["path"]: float(row["predicted_age"]) for row in predictions_of(old / run)} for run in ("half", "finished")
     ]

@@ -118,6 +118,18 @@ def test_slurm_submits_an_array(stage):
     assert call[-3:] == ["faceage", "evaluate", AWKWARD]
 
 
+def test_a_slurm_array_shares_out_a_sweep(stage):
+    sweep = [*COMMAND, "--sweep=epochs=1,2,3"]
+    assert "--trials goes with" in stage.launch("slurm.sh", "--trials=0-2", "--", *COMMAND).stderr
+    stage.launch("slurm.sh", "--trials=0-2", "--", *sweep)
+    assert "--array=0-2" in stage.calls("sbatch")[0]
+    stage.program("faceage", "")
+    stage.program("srun", "os.execvp(args[3], args[3:])")
+    job = dict(SLURM_JOB_ID="7", SLURM_JOB_NUM_NODES="1", SLURM_CPUS_PER_TASK="8", SLURM_ARRAY_TASK_ID="2")
+    assert stage.launch("slurm_job.sh", "1", "faceage", *sweep, **job).returncode == 0
+    assert stage.calls("faceage") == [[*sweep, "--trials=2"]]
+
+
 @pytest.mark.parametrize(
     ("gpus", "inherited", "cpus", "platforms"),
     [(8, "cpu", 64, "cuda,cpu"), (1, "rocm", 8, "rocm"), (0, "", 8, "cpu")],

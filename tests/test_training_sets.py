@@ -1,4 +1,4 @@
-"""No route lets a validation or test person into training: another set, a teacher or an ancestor."""
+"""No route lets a validation or test person into training: another set, a teacher, an ancestor or a sweep."""
 
 import hashlib
 import itertools
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from faceage_jax import UserError
+from faceage_jax import UserError, train
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Dataset, Description, Row
 from faceage_jax.data.leakage import near_copies, training_sets
@@ -17,7 +17,8 @@ from faceage_jax.data.leakage.graph import PhotoGraph, person_folds
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.data.leakage.training_sets import TrainingSets
 from faceage_jax.data.protocols import Protocol, Split
-from faceage_jax.experiments.running import label_audit
+from faceage_jax.experiments.running import label_audit, one_run
+from faceage_jax.experiments.setup import plan
 from faceage_jax.faces.align import Alignment
 from faceage_jax.scoring import suspicion
 
@@ -147,6 +148,35 @@ def test_no_label_of_the_same_person_or_of_a_test_person_steers_the_audit(seed, 
     if name == "holdout":
         test = Protocol(name, rows, graph, False).split(0)["test"]
         assert (estimates([index for row in test for _, index in linked["main", row]]) == before).all()
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 2**32), st.sampled_from(["holdout", "kfold"]), st.sampled_from(["seed", "epochs", "views"]))
+def test_no_trial_of_a_sweep_uses_anyone_who_is_tested(tmp_path_factory, seed, name, field):
+    chance, plans = np.random.default_rng(seed), []
+    sets = {own: random_set(own, chance, range(30), count) for own, count in (("main", 70), ("a", 30), ("b", 30))}
+
+    def untrained(own, *_):
+        plans.append(own)
+        raise one_run.InUse
+
+    with (
+        mock.patch.object(plan, "open_dataset", lambda own, _: sets[own]),
+        mock.patch.object(one_run, "train", untrained),
+        pytest.raises(UserError, match="No trial has finished"),
+    ):
+        config = f"siglip:dataset=main,size=nano,res=32,batch=16,protocol={name}"
+        train(config, workdir=tmp_path_factory.mktemp("sweep"), sweep={"also": ["", "a+b"], field: [1, 2]})
+
+    assert len(plans) == 4
+    # The test photos of a run without a sweep, which is how the chosen settings are scored in the end.
+    tested = Protocol(name, sets["main"].rows, PhotoGraph.of_dataset(sets["main"]), False).split(0)["test"]
+    for own in plans:
+        linked, pieces = tied(list(own.sets)), own.sets.each(own.split(0))
+        used = {(dataset.name, row) for dataset, split in pieces for row in (*split["train"], *split["val"])}
+        assert used
+        assert not [row for row in tested if linked["main", row] & used]
+        assert not own.config.runtime.score_test
 
 
 MAIN = [photo("a", "1"), photo("b", "2"), photo("c", "3")]

@@ -8,6 +8,7 @@ from faceage_jax import __version__
 
 KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fairface", "agedb")
 _MODEL = "The model: builtin (the default), zero-shot, a workdir, a model folder, or a Hugging Face repo id."
+_TABLES = ("table", "markdown", "latex", "json")
 _FORMAT = "The output format. The default is table."
 _UNRELATED = "Treat equal subject ids in this data set and in the model's training data as different people."
 _CONFIG = (
@@ -70,13 +71,21 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = command("train", "Train one model and score it. Repeat the command to resume it.")
     train.add_argument("--config", required=True, help=_CONFIG)
+    train.add_argument(
+        "--sweep",
+        action="append",
+        metavar="FIELD=A,B,C",
+        help="Train with each value, and compare on validation data. Repeat the flag for a grid of several fields.",
+    )
+    train.add_argument("--trials", help="With --sweep: run only these trials, as in 0,3 or 10-19.")
 
-    evaluate = command("evaluate", "Cross-validate a config, or score a trained model on a data set.")
+    evaluate = command("evaluate", "Cross-validate a config, or score trained models on data sets.")
     subject = evaluate.add_mutually_exclusive_group()
     subject.add_argument("--config", help=_CONFIG)
-    subject.add_argument("--model", help=_MODEL)
+    subject.add_argument("--model", action="append", help=f"{_MODEL} Repeat the flag, or name a folder of seeds.")
     evaluate.add_argument("--folds", help="With --config: run only these folds, as in 0,3 or 10-19.")
-    evaluate.add_argument("--dataset", help="Without --config: the prepared data set on which to score the model.")
+    evaluate.add_argument("--dataset", help="Without --config: the prepared data set to score on, or several as A+B+C.")
+    evaluate.add_argument("--format", choices=_TABLES, help="Without --config: print the scores as such a table.")
     evaluate.add_argument("--unrelated_ids", action="store_true", help=_UNRELATED)
 
     for trainer in (train, evaluate):
@@ -97,9 +106,10 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_argument("--workdir", help="The folder for the results. The default is runs/audit-DATASET-HASH.")
     audit.add_argument("--faces", type=int, default=200, metavar="N", help="The faces to show. The default is 200.")
 
-    compare = command("compare", "Compare the test scores of finished runs, with confidence intervals.")
+    compare = command("compare", "Compare the scores of finished runs, with confidence intervals.")
     compare.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="The runs. The first is the baseline.")
-    compare.add_argument("--format", choices=("table", "markdown", "latex", "json"), default="table", help=_FORMAT)
+    compare.add_argument("--part", choices=("val", "test"), help="The default is test, if every run has a test score.")
+    compare.add_argument("--format", choices=_TABLES, default="table", help=_FORMAT)
 
     predict = command("predict", "Estimate the age of every face in photos and videos.")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="Photos, folders of photos, or videos.")
@@ -191,4 +201,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if overrides and not getattr(args, "config", None):
         parser.error(f"--config.{next(iter(overrides))} needs --config")
     args.overrides = overrides
+    if axes := getattr(args, "sweep", None):
+        args.sweep = dict(axis.split("=", 1) for axis in axes if "=" in axis)
+        if len(args.sweep) < len(axes):
+            parser.error("write --sweep=FIELD=A,B,C, once for each field")
+    if args.command == "evaluate" and args.config and args.format:
+        parser.error("--format does not go with --config; run `faceage compare --format` on the workdir")
     return args

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import signal
+import sys
 
 from faceage_jax import api
 from faceage_jax.commands import compare
@@ -10,7 +11,7 @@ from faceage_jax.distributed import hosts, interrupts
 from faceage_jax.runtime import xla
 from faceage_jax.scoring.headline import headline
 
-_PROCESS_FLAGS = ("command", "parts", "cluster", "coordinator", "num_processes", "process_id")
+_PROCESS_FLAGS = ("command", "parts", "format", "cluster", "coordinator", "num_processes", "process_id")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,9 +22,15 @@ def run(args: argparse.Namespace) -> int:
         )
     else:
         _join_hosts(args)
+        if args.command == "evaluate" and not args.config:  # A list of models always gives a table.
+            models = args.model or ["builtin"]
+            args.model = models if args.format or len(models) > 1 else models[0]
         function = api.train if args.command == "train" else api.evaluate
         result = function(**{name: value for name, value in vars(args).items() if name not in _PROCESS_FLAGS})
-    if hosts.is_lead():
+    if hosts.is_lead() and result.runs:
+        print(compare.FORMATS[getattr(args, "format", None) or "table"](result.metrics))
+        print(f"Results are in {result.workdir}", file=sys.stderr)
+    elif hosts.is_lead():
         for own in result.seeds or [result]:
             print(*headline(own.metrics), f"Results are in {own.workdir}", *[""] * bool(result.seeds), sep="\n")
         if result.seeds and result.metrics:

@@ -20,6 +20,7 @@ from faceage_jax.stored import migrations
 
 FORMAT_VERSION = 1
 METRICS, PREDICTIONS = "metrics.json", "predictions.csv"
+VALIDATION = "validation.csv"  # As predictions.csv, for the validation photos.
 _FALSE_ACCEPTS = (FALSE_ACCEPTS, 0.05)  # The rates for which an age check is scored.
 
 

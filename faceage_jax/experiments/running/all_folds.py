@@ -4,8 +4,7 @@ A fold with few validation people also calibrates its pooled intervals on those 
 """
 
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from faceage_jax.experiments.running import one_run
 from faceage_jax.experiments.running.fold_results import FoldResults
 from faceage_jax.experiments.setup import dry_run
 from faceage_jax.experiments.setup import workdir as workdirs
+from faceage_jax.experiments.setup.load_config import numbers_in
 from faceage_jax.experiments.setup.plan import Plan
 from faceage_jax.io import files
 from faceage_jax.scoring.calibration import Calibration
@@ -31,11 +31,13 @@ _MOST_FOLDS_DRAWN_ON = 40
 log = logging.getLogger(__name__)
 
 
-def evaluate(plan: Plan, chosen: str | None, workdir: epath.Path, callback: Callback | None) -> dict[str, Any]:
+def evaluate(
+    plan: Plan, chosen: str | Iterable[int] | None, workdir: epath.Path, callback: Callback | None
+) -> dict[str, Any]:
     """Runs the chosen folds, then pools every finished fold in the workdir, whichever job ran it."""
     if plan.protocol.name == "all" or not plan.config.runtime.score_test:
         raise UserError("With protocol=all or runtime.score_test off there is no test score to pool. Use `train`.")
-    folds = {fold: fold_dir(workdir, fold) for fold in _parse_folds(chosen, plan)}
+    folds = {fold: fold_dir(workdir, fold) for fold in numbers_in(chosen, len(plan.protocol), "fold")}
     one_run.announce(plan, workdir)
     dry_run.warn_of_days(plan, folds)
     workdirs.claim(workdir, plan.identity("every"), lambda: {"config": plan.stored_config()})
@@ -53,20 +55,6 @@ def evaluate(plan: Plan, chosen: str | None, workdir: epath.Path, callback: Call
     pooled = hosts.on_lead(lambda: _pool(plan, workdir))
     send_scores(callback, pooled, pooled=pooled.get("test", {}) | {"folds": len(pooled["folds"])})
     return pooled
-
-
-def _parse_folds(chosen: str | None, plan: Plan) -> list[int]:
-    """Parses a choice such as `0,3` or `10-19`. None means every fold."""
-    if chosen is None:
-        return list(range(len(plan.protocol)))
-    folds: list[int] = []
-    for item in str(chosen).split(","):
-        span = re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?\s*", item)
-        if not span or int(span[2] or span[1]) < int(span[1]):
-            raise UserError(f"--folds is {chosen!r}. List folds from 0 to {len(plan.protocol) - 1}, as in 0,3 or 0-4.")
-        plan.protocol.check_fold(last := int(span[2] or span[1]))
-        folds += range(int(span[1]), last + 1)
-    return list(dict.fromkeys(folds))
 
 
 def _finished_folds(plan: Plan, workdir: epath.Path) -> dict[int, Estimates | None]:

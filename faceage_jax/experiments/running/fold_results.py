@@ -27,7 +27,7 @@ from faceage_jax.training import loop
 from faceage_jax.training.selection import CrossSelected
 
 _CROSS_FIT = "cross_fit"  # The folder for the checkpoints of the cross-fitted models.
-_VALIDATION_SCORES = ("count", "people", "mae", "exact", "inside")
+_VALIDATION_SCORES = ("count", "people", "mae", "exact", "inside", "cs5", "one_off")
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,10 @@ class FoldResults:
         run = plan.description() | {"settings": fingerprint(without_seed(plan.identity(self.fold)))}
         metrics = self._compose(run, predictions, self._record(fitted.progress).under(calibration))
         if len(val):
-            scores = score(Predictions.of(dataset, val, validation.estimate, Calibration(), plan.architecture.scale, 0))
-            metrics["validation"] = {key: scores[key] for key in _VALIDATION_SCORES if key in scores}
+            table = Predictions.of(dataset, val, validation.estimate, Calibration(), plan.architecture.scale, self.fold)
+            scores = {key: value for key, value in score(table).items() if key in _VALIDATION_SCORES}
+            metrics["validation"] = scores | {"fingerprint": table.fingerprint}
+            hosts.on_lead(lambda: table.write(self.workdir / results.VALIDATION))
         metrics |= {"resumed_from_step": fitted.resumed_from_step, "speed": fitted.speed}
 
         def save() -> dict[str, Any]:

@@ -22,12 +22,16 @@ from faceage_jax.training.monitor import Callback, send_scores
 log = logging.getLogger(__name__)
 
 
+class InUse(UserError):
+    """Another process is training in the workdir."""
+
+
 def train(plan: Plan, workdir: epath.Path, callback: Callback | None) -> dict[str, Any]:
     announce(plan, workdir)
     dry_run.warn_of_days(plan, {plan.config.fold: workdir})
     if metrics := run_fold(plan, plan.config.fold, workdir, callback or plan.callback, report=True):
         return metrics
-    raise UserError(f"Another run is live in {workdir}. Wait for it, stop it, or choose another --workdir.")
+    raise InUse(f"Another run is live in {workdir}. Wait for it, stop it, or choose another --workdir.")
 
 
 def announce(plan: Plan, workdir: epath.Path) -> None:

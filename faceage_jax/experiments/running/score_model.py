@@ -22,14 +22,19 @@ from faceage_jax.stored import model_folder, results, split_file
 from faceage_jax.stored.model_folder import SavedModel
 
 
+class NotScorable(UserError):
+    """This model cannot be scored on this data set, although another model may be."""
+
+
 def score(
-    named_model: PathLike, name: str, root: epath.Path, named: PathLike | None, unrelated_ids: bool
+    named_model: PathLike, name: str, root: epath.Path, named: PathLike | None, unrelated_ids: bool, reuse: bool = False
 ) -> tuple[epath.Path, dict[str, Any]]:
+    """Returns the workdir and the metrics. With `reuse`, a score that is stored there is not computed again."""
     model = hosts.together(lambda: model_folder.load(named_model))
     dataset = hosts.together(lambda: demo.open_or_draw(name, root))
     scale = model.scale
     if scale.groups and scale.groups != dataset.description.groups:
-        raise UserError(
+        raise NotScorable(
             f"The model predicts only the {scale}, which are not {dataset.name}'s labels. "
             "Fine-tune it on this data set instead, with `train` and init=MODEL."
         )
@@ -38,6 +43,10 @@ def score(
     identity = {"scored_model": model.digest, "data": dataset.fingerprint, "unrelated_ids": unrelated_ids}
     workdir = workdirs.choose(named, "score", dataset.name, identity)
     workdirs.claim(workdir, identity, lambda: {"config": {"dataset": dataset.name, "model": model.record["run"]}})
+    if reuse and hosts.on_lead((workdir / results.METRICS).exists):
+        stored = hosts.on_lead(lambda: results.read(workdir))
+        if stored["run"].get("settings") == model.record["run"].get("settings"):  # Two models may share their weights.
+            return workdir, stored
     output = RowPredictor(model, dataset)(split["test"])
     predictions = Predictions.of(dataset, split["test"], output.estimate, model.calibration, scale, 0)
     flags = ood_check.flags(model.ood, dataset, split["test"], output)
@@ -62,7 +71,7 @@ def split_for(model: SavedModel, dataset: Dataset, unrelated_ids: bool = False) 
     parts[[given and row.part != "test" for row in dataset.rows]] = "not in the test part"
     parts[parts == ""] = np.where(known.seen[parts == ""], protocols.SEEN, "test")
     if protocols.SEEN in parts and "test" not in parts:
-        raise UserError(
+        raise NotScorable(
             f"The model was trained, validated or calibrated on all {len(Split(parts)[protocols.SEEN]):,} photos to be "
             f"scored, or on their people. {' '.join(known.notes) or 'Score other photos, or keep a test part aside.'}"
         )

@@ -95,6 +95,23 @@ def seed_range(named: str, overrides: Mapping[str, Any] | None) -> range:
     return seeds
 
 
+def numbers_in(chosen: str | Iterable[int] | None, count: int, noun: str) -> list[int]:
+    """Parses a choice of folds or trials, such as `0,3` or `10-19`. None means all `count` of them."""
+    if chosen is None:
+        return list(range(count))
+    text = ",".join(map(str, chosen)) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else str(chosen)
+    numbers: list[int] = []
+    remedy = f"Choose among {noun}s 0 to {count - 1}, as in 0,3 or 0-4."
+    for item in text.split(","):
+        span = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", item)
+        if not span or (last := int(span[2] or span[1])) < int(span[1]):
+            raise UserError(f"--{noun}s is {text!r}. {remedy}")
+        if last >= count:
+            raise UserError(f"There is no {noun} {last}. {remedy}")
+        numbers += range(int(span[1]), last + 1)
+    return list(dict.fromkeys(numbers))
+
+
 def refuse_ignored_fields(config: ConfigDict, keys: Iterable[str]) -> None:
     """Raises if one of the fields in `keys` has a value that this run would ignore."""
     parts = (registry.specs("backbone") | registry.specs("head")).keys() - {config.model.backbone, config.model.head}

@@ -1,6 +1,7 @@
 """Finds, reads and claims workdirs. A workdir belongs to one run, and to one live process at a time.
 
 A command with several seeds gives each of them a workdir of its own, `seed_N`, inside the one that the user names.
+A sweep does the same for its trials, as `FIELD=VALUE`.
 """
 
 import contextlib
@@ -36,10 +37,26 @@ def choose(named: PathLike | None, config_name: str, dataset_name: str, identity
     return resolved(named or f"runs/{config_name}-{dataset_name}-{fingerprint(identity)[:8]}")
 
 
-def of_seed(named: PathLike, seed: int) -> epath.Path:
+def of_several(named: PathLike) -> epath.Path:
+    """Returns a folder that is to hold the workdirs of several runs."""
     if holds_run(resolved(named)):
-        raise UserError(f"{named} holds a single run. For several seeds, choose another --workdir.")
-    return resolved(named) / f"seed_{seed}"
+        raise UserError(f"{named} holds a single run. For several, choose another --workdir.")
+    return resolved(named)
+
+
+def of_seed(named: PathLike, seed: int) -> epath.Path:
+    return of_several(named) / f"seed_{seed}"
+
+
+def plain_name(text: str) -> str:
+    """Turns a value or a path into the name of one folder."""
+    return re.sub(r"[^\w.+=-]", "-", text)
+
+
+def runs_in(folder: epath.Path) -> list[epath.Path]:
+    """Lists the runs that a user means by a folder: its own, its seeds, or the trials of a sweep."""
+    homes = folder, *files.children(folder, "*=*")
+    return [run for home in homes for run in [home] * holds_run(home) + seeds_in(home)]
 
 
 def seeds_in(folder: epath.Path) -> list[epath.Path]:
@@ -129,6 +146,8 @@ def _write_record(workdir: epath.Path, identity: dict[str, Any], record: dict[st
             raise UserError(f"{workdir} holds {found[0]} but no config.json. Choose another --workdir.")
         if seeds_in(workdir):
             raise UserError(f"{workdir} holds several seeds. Give a range, as in seed=0-2, or another --workdir.")
+        if trials := runs_in(workdir):
+            raise UserError(f"{workdir} holds a sweep. Name a trial's workdir, such as {trials[0]}, or a new one.")
         files.write_json(workdir / "config.json", {"format_version": FORMAT_VERSION, **own})
 
 
