@@ -1,6 +1,6 @@
 # From the top of the checkout: docker build -f launch/Dockerfile -t faceage .
 # JAX's wheels bring CUDA with them, so the node needs only NVIDIA's driver.
-FROM python:3.11-slim
+FROM python:3.14-slim
 ARG EXTRA=cuda,s3
 # GKE mounts the driver here, and leaves it to the image to find it.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
