@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 import tqdm
@@ -28,7 +28,6 @@ from faceage_jax.runtime.library_call import shared
 # Raise this with any change to decoding, detection or alignment, so that `prepare` replaces stale faces.
 _PREPARATION = 2
 
-Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
@@ -97,7 +96,7 @@ def store(
         return storage.publish(folder, description, source_fingerprint, write)["summary"]
 
 
-def _each(
+def _each[Result](
     step: Callable[[Photo], Result | Problem], photos: list[Photo], problems: Problems, title: str
 ) -> Iterator[Result]:
     results, quiet = parallel.map_in_threads(step, photos), not log.isEnabledFor(logging.INFO)

@@ -12,20 +12,17 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import cv2
 import grain
 
 from faceage_jax.errors import UserError
 
-Loaded = TypeVar("Loaded")
-
 BATCHES_HELD = 5  # By each process at most, and by the trainer, in shared memory.
 
 
 @contextlib.contextmanager
-def loaded(load: Callable[[int], Loaded], steps: range, processes: int) -> Iterator[Iterator[Loaded]]:
+def loaded[Loaded](load: Callable[[int], Loaded], steps: range, processes: int) -> Iterator[Iterator[Loaded]]:
     """Yields the result of `load` for each step, in order."""
 
     def attempt(step: int) -> list[Loaded]:

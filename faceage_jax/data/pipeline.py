@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import grain
 import numpy as np
@@ -25,7 +25,6 @@ from faceage_jax.faces.decode import Rgb
 
 Images = UInt8[np.ndarray, "batch res res 3"]
 SoftTargets = Float[np.ndarray, "rows bins"]  # A teacher's distribution, times its share of each row's loss.
-Loaded = TypeVar("Loaded")
 
 
 class Batch(NamedTuple):
@@ -135,7 +134,7 @@ class Pipeline:
         return lambda step: range(step * batch + first, step * batch + first + share)
 
     @contextlib.contextmanager
-    def _prefetched(self, load: Callable[[int], Loaded], steps: range) -> Iterator[Iterator[Loaded]]:
+    def _prefetched[Loaded](self, load: Callable[[int], Loaded], steps: range) -> Iterator[Iterator[Loaded]]:
         # Elements are whole batches here, so Grain's default buffer of 500 would be gigabytes.
         options = grain.ReadOptions(num_threads=self.workers, prefetch_buffer_size=self.workers + 1)
         batches = iter(grain.MapDataset.range(steps.start, steps.stop).map(load).to_iter_dataset(options))

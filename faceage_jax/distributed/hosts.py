@@ -3,15 +3,13 @@
 import json
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from faceage_jax.errors import Diverged, Preempted, Unavailable, UserError
-
-Result = TypeVar("Result")
 
 HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the others.
 _LOOPBACK = ("localhost:", "127.", "[::1]:")
@@ -83,7 +81,7 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
-def together(action: Callable[[], Result]) -> Result:
+def together[Result](action: Callable[[], Result]) -> Result:
     """Runs `action` on every host. If it fails on one, it fails on all, so that none is left waiting."""
     if jax.process_count() == 1:
         return action()
@@ -100,6 +98,6 @@ def together(action: Callable[[], Result]) -> Result:
     return result
 
 
-def on_lead(action: Callable[[], Result]) -> Result:
+def on_lead[Result](action: Callable[[], Result]) -> Result:
     """Runs `action` on the lead host, and gives every host its result or its failure."""
     return gather(together(lambda: action() if is_lead() else None))[0]

@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from faceage_jax import wording
 from faceage_jax.errors import UserError
 from faceage_jax.models import target
-
-Tree = TypeVar("Tree")
 
 
 @functools.cache
@@ -50,18 +48,18 @@ def jit(
     return target.jit(function, mesh, in_shardings=shardings(inputs), out_shardings=shardings(outputs), **options)
 
 
-def replicate(tree: Tree) -> Tree:
+def replicate[Tree](tree: Tree) -> Tree:
     """Copies host arrays, the same on every host, to every device."""
     # A CPU device may adopt a host array's memory, which a donating step would then overwrite.
     return jax.make_array_from_process_local_data(replicated(all_devices()), to_host(tree))
 
 
-def shard(tree: Tree) -> Tree:
+def shard[Tree](tree: Tree) -> Tree:
     """Joins each host's share into one global batch."""
     return jax.make_array_from_process_local_data(by_batch(all_devices()), tree)
 
 
-def sent_ahead(shares: Iterator[Tree], ahead: int) -> Generator[Tree, None, None]:
+def sent_ahead[Tree](shares: Iterator[Tree], ahead: int) -> Generator[Tree, None, None]:
     """Shards each of `shares`. A thread keeps `ahead` batches ready on the devices."""
     if not ahead:
         yield from map(shard, shares)
@@ -77,7 +75,7 @@ def sent_ahead(shares: Iterator[Tree], ahead: int) -> Generator[Tree, None, None
             yield batch
 
 
-def to_host(tree: Tree) -> Tree:
+def to_host[Tree](tree: Tree) -> Tree:
     """Copies arrays to the host, where later steps cannot change them."""
     return jax.tree.map(np.array, tree)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -79,10 +79,7 @@ class AgeCheck:
         return self.result == "pass"
 
 
-Answer = TypeVar("Answer")
-
-
-class Answers(list[Answer]):
+class Answers[Answer](list[Answer]):
     """A list of the faces or tracks that got an age. Its attribute `skipped` lists the others."""
 
     age_check: AgeCheck | None = None  # It is set if a check was asked for.
@@ -92,7 +89,7 @@ class Answers(list[Answer]):
         self.skipped = list(skipped)
 
 
-class Result(NamedTuple, Generic[Answer]):
+class Result[Answer](NamedTuple):
     """The faces of one photo, or the reason why it could not be read."""
 
     path: str | None  # None for a photo that was not given by its path.

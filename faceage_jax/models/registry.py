@@ -5,18 +5,16 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from faceage_jax.errors import UserError
 from faceage_jax.models.interface import BackboneSpec, HeadSpec
-
-Spec = TypeVar("Spec", bound=type[BackboneSpec] | type[HeadSpec])
 
 _SPECS: dict[str, Any] = {}
 _KINDS = {"backbone": BackboneSpec, "head": HeadSpec}
 
 
-def register(name: str) -> Callable[[Spec], Spec]:
+def register[Spec: type[BackboneSpec] | type[HeadSpec]](name: str) -> Callable[[Spec], Spec]:
     """Decorates a spec. Registering a name again replaces a user's part, as when a notebook's cell is rerun."""
 
     def add(spec: Any) -> Any:

@@ -1,6 +1,6 @@
 """Defines small layers that several models share."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,8 @@ from faceage_jax.models.interface import FeatureMap, Keys, Link
 _LARGE_KERNEL = 1 << 15  # Up to it, rounding the inputs is a large share of a product's time.
 _CHEAP_TO_TRANSPOSE = 1 << 21  # Values that a CPU's cache holds.
 
-Tree = TypeVar("Tree")
 
-
-def cpu_barrier(arrays: Tree) -> Tree:
+def cpu_barrier[Tree](arrays: Tree) -> Tree:
     """On a CPU, makes XLA compute all of `arrays` as they are written before it uses any."""
     return jax.lax.optimization_barrier(arrays) if target.platform() == "cpu" else arrays
 
