@@ -7,11 +7,16 @@ utkface_holdout   a sample of UTKFace (Zhang, Song and Qi) without identical fil
 utkface_third     of that, every third training photo, every second for validation, and every fifth for the test
 utkface_coral     UTKFace's ages 21-60, with the test part of Cao, Mirjalili and Raschka
 aaf               a sample of All-Age-Faces (Cheng et al.), split by photo. FOLDER holds its whole portraits.
+aaf_teens         more of those portraits, of ages 13-17, for validation and test
+wiki              a sample of IMDB-WIKI's Wikipedia photos (Rothe, Timofte and Van Gool), for validation and test
+fairface_sample   the first training photos of each age range in FairFace (Karkkainen and Joo), with padding 0.25
+fairface_test     photos 1,001 to 1,560 of FairFace's `val` folder
 
 `splits/` lists the file names of the parts that no rule gives.
 """
 
 import argparse
+import collections
 import csv
 import re
 import tempfile
@@ -19,9 +24,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import faceage_jax
+from faceage_jax.ages import range_name
+from faceage_jax.data_prep.labels import parse_label
+from faceage_jax.data_prep.public_sets import FAIRFACE_GROUPS
 from faceage_jax.faces.listing import photos_at
 
 PARTS = {"train": 3, "val": 2, "test": 5}  # With the stride of `utkface_third`.
+FAIRFACE_PHOTOS = dict(zip(FAIRFACE_GROUPS, (170, 430, 660, 500, 430, 370, 330, 260, 170), strict=True))
 Line = dict[str, str]
 
 
@@ -48,16 +57,43 @@ def coral(stems: list[str]) -> dict[str, Line]:
     return utkface(dict.fromkeys(adults, "train") | listed("utkface_coral"))
 
 
+def aaf(name: str) -> dict[str, Line]:
+    return {stem: {"age": stem[-2:], "split": part} for stem, part in listed(name).items()}
+
+
+def wiki(stem: str, part: str) -> Line:
+    """Takes each photo to be from the middle of its year, as the data set's authors do."""
+    person, born, year = stem.split("_")
+    return {"age": str(int(year) - int(born[:4]) - (born[5:] > "07-01")), "subject": f"wiki{person}", "split": part}
+
+
+def fairface(folder: Path, tested: bool) -> list[Line]:
+    with (folder / f"fairface_label_{'val' if tested else 'train'}.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    lines, taken = [], collections.Counter[str]()
+    for row in rows[1000:1560] if tested else rows:
+        taken[ages := range_name(*parse_label(row["age"]))] += 1
+        if tested or taken[ages] <= FAIRFACE_PHOTOS[ages]:
+            labels = {"age": ages, "gender": row["gender"], "race": row["race"], "split": "test" if tested else "train"}
+            lines.append({"path": str(folder.resolve() / row["file"]), **labels})
+    return lines
+
+
 SPLITS: dict[str, Callable[[list[str]], dict[str, Line]]] = {
     "fgnet_holdout": fgnet,
     "utkface_holdout": lambda _: utkface(listed("utkface_holdout")),
     "utkface_third": lambda _: utkface(listed("utkface_holdout", strided=True)),
     "utkface_coral": coral,
-    "aaf": lambda _: {stem: {"age": stem[-2:], "split": part} for stem, part in listed("aaf").items()},
+    "aaf": lambda _: aaf("aaf"),
+    "aaf_teens": lambda _: aaf("aaf_teens"),
+    "wiki": lambda _: {stem: wiki(stem, part) for stem, part in listed("wiki").items()},
 }
+FAIRFACE = ("fairface_sample", "fairface_test")
 
 
 def table(name: str, folder: Path) -> list[Line]:
+    if name in FAIRFACE:
+        return fairface(folder, tested=name == "fairface_test")
     paths = {Path(path).name.partition(".")[0]: path for path in photos_at(str(folder.resolve()))}
     lines = SPLITS[name](list(paths))
     if not lines or lines.keys() - paths.keys():
@@ -69,7 +105,7 @@ def table(name: str, folder: Path) -> list[Line]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("name", choices=SPLITS)
+    parser.add_argument("name", choices=[*SPLITS, *FAIRFACE])
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     try:
@@ -77,7 +113,8 @@ def main() -> None:
         with tempfile.NamedTemporaryFile("w", suffix=".csv", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([lines[0], *(line.values() for line in lines)])
             file.flush()
-            print("Prepared", faceage_jax.prepare("csv", file.name, name=args.name).folder)
+            # The detector rejects about a tenth of FairFace's tight crops.
+            print("Prepared", faceage_jax.prepare("csv", file.name, name=args.name, max_bad_percent=25).folder)
     except faceage_jax.UserError as error:
         parser.error(str(error))
 

@@ -9,7 +9,13 @@ SPLITS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/splits.py"))
 
 @pytest.mark.parametrize(
     ("name", "folder"),
-    [("fgnet_holdout", "FGNET"), ("utkface_holdout", "UTKFace"), ("utkface_coral", "UTKFace"), ("aaf", "AAF")],
+    [
+        ("fgnet_holdout", "FGNET"),
+        ("utkface_holdout", "UTKFace"),
+        ("utkface_coral", "UTKFace"),
+        ("aaf", "AAF"),
+        ("aaf_teens", "AAF_teens"),
+    ],
 )
 def test_the_rules_and_lists_give_the_splits_of_the_manual(real_data, name, folder):
     def content(lines):
@@ -17,3 +23,17 @@ def test_the_rules_and_lists_give_the_splits_of_the_manual(real_data, name, fold
 
     with (real_data / f"{name}.csv").open(newline="") as file:
         assert content(SPLITS["table"](name, real_data / folder)) == content(csv.DictReader(file))
+
+
+def test_the_names_of_wikipedias_photos_give_their_ages(real_data):
+    with (real_data / "wiki.csv").open(newline="") as file:
+        rows = {Path(row.pop("path")).stem: row for row in csv.DictReader(file) if row["split"] != "train"}
+    assert SPLITS["SPLITS"]["wiki"]([]) == rows
+
+
+def test_fairfaces_sample_takes_the_first_photos_of_each_range(tmp_path):
+    lines = [f"train/{number}.jpg,{'0-2' if number % 2 else 'more than 70'},Male,Black" for number in range(1000)]
+    (tmp_path / "fairface_label_train.csv").write_text("\n".join(["file,age,gender,race", *lines]))
+    table = SPLITS["table"]("fairface_sample", tmp_path)
+    assert [Path(line["path"]).stem for line in table] == [str(number) for number in range(340)]
+    assert {line["age"] for line in table} == {"0-2", "70-122"}
