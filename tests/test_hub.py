@@ -70,6 +70,11 @@ def test_a_cached_file_with_the_checksum_needs_no_request(server, revision):
     assert server.requests == []
 
 
+def test_a_timeout_of_decades_does_not_overflow(server, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    assert hub.download("maker/tower", hub.WEIGHTS, remedy="").read_bytes() == b"data"
+
+
 def test_a_cached_file_with_another_checksum_is_passed_over(server, tmp_path):
     (stale := tmp_path / "cache[1]/models--maker--tower/snapshots" / ("0" * 40)).mkdir(parents=True)
     (stale / hub.WEIGHTS).write_bytes(b"other")

@@ -280,7 +280,7 @@ def test_a_zoomed_model_scores_and_predicts_as_it_trained(real_data, faceage, tm
     ages = [float(row["predicted_age"]) for row in trained]
     assert [float(row["predicted_age"]) for row in scored] == pytest.approx(ages, abs=1e-3)
     estimator = AgeEstimator.load(tmp_path / "run")
-    assert estimator.model.alignment == Alignment().zoomed(1.6)
+    assert estimator.model.alignment == Alignment(hide_neighbours=True).zoomed(1.6)
     assert [estimator.predict(row["path"], cropped=True)[0].age for row in trained] == pytest.approx(ages, abs=0.1)
 
 

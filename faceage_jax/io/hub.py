@@ -12,6 +12,7 @@ from faceage_jax.errors import Unavailable, UserError
 from faceage_jax.runtime.library_call import unlogged
 
 WEIGHTS = "model.safetensors"
+_LONGEST_TIMEOUT = 86_400  # Seconds. Some mirrors advise a timeout of decades, which overflows in the HTTP client.
 
 
 class Published(NamedTuple):
@@ -24,8 +25,9 @@ class Published(NamedTuple):
 
 def download(repo: str, filename: str, *, remedy: str, revision: str | None = None) -> Path:
     """Returns the path of a repo's file in the client's cache. `remedy` ends the message if the download fails."""
-    from huggingface_hub import hf_hub_download  # Imported here, because most commands never use the Hub.
+    from huggingface_hub import constants, hf_hub_download  # Imported here, because most commands never use the Hub.
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
     try:
         with unlogged("huggingface_hub"):  # The client retries most failures, with a warning for each.
             return Path(hf_hub_download(repo, filename, revision=revision))

@@ -88,7 +88,7 @@ def model_of(record: dict[str, Any], field: str, named: str) -> str:
     """Returns the model that a name in `init` or `teacher` stands for in a stored run. That may be a retired one."""
     for path in model_info.RETIRED.glob(f"*/{model_info.RECORD}") if record else ():
         model = model_info.load(path.parent)
-        same = record["identity"][field] == (teacher_digest(model) if field == "teacher" else model.digest)
+        same = record["identity"].get(field) == (teacher_digest(model) if field == "teacher" else model.digest)
         # A name that is gone has no other meaning, and the run's identity then shows the difference.
         if named == model.record["run"]["name"] and (same or named not in model_info.SHIPPED):
             return str(path.parent)
