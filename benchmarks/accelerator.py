@@ -6,7 +6,7 @@
   demo          trains the demo in bfloat16, stops it and resumes it
   steps         whole training steps: images/s, the share of the measured matrix rate, the ratio to compiled timm
   convolutions  both forms of the grouped convolution
-  attention     the window attention that ships, beside padded windows in XLA, cuDNN and Pallas
+  attention     the window attention that ships, beside padded windows in XLA and cuDNN
 
 Each result is printed as it comes. What needs a missing package or other hardware says so, and the rest goes on.
 The status is 1 if a check failed or the time ran out. Only JAX, Flax and Optax must be installed.

@@ -57,7 +57,7 @@ def watermarked(image: Image.Image, tiled: bool, colour: str) -> Image.Image:
     mask, opacity = Image.new("L", (side, side)), int(rng.integers(64, 129))
     ImageDraw.Draw(mask).text((side / 2, side / 2), text, opacity, ImageFont.load_default(size), "mm", 2.5 * size)
     left, top = (side - image.width) // 2, (side - image.height) // 2
-    mask = mask.rotate(rng.choice([0, 30]), Image.Resampling.BILINEAR)
+    mask = mask.rotate(int(rng.choice([0, 30])), Image.Resampling.BILINEAR)
     mask = mask.crop((left, top, left + image.width, top + image.height))
     return Image.composite(Image.new("RGB", image.size, colour), image, mask)
 

@@ -72,7 +72,8 @@ def fairface(folder: Path, tested: bool) -> list[Line]:
         rows = list(csv.DictReader(file))
     lines, taken = [], collections.Counter[str]()
     for row in rows[1000:1560] if tested else rows:
-        taken[ages := range_name(*parse_label(row["age"]))] += 1
+        low, high = parse_label(row["age"])
+        taken[ages := range_name(low, high or low)] += 1
         if tested or taken[ages] <= FAIRFACE_PHOTOS[ages]:
             labels = {"age": ages, "gender": row["gender"], "race": row["race"], "split": "test" if tested else "train"}
             lines.append({"path": str(folder.resolve() / row["file"]), **labels})

@@ -36,7 +36,7 @@ def test_without_the_trainers_packages_the_demo_says_why_and_the_rest_runs(tmp_p
     assert "needs a GPU" in said["resnext_nano beside timm"]
     assert said.pop("attention, 14 px, padded, cuDNN (never run before)").startswith("not run")
     raced = [text for subject, text in said.items() if subject.startswith(("attention", "convolution"))]
-    assert len(raced) == 6
+    assert len(raced) == 5
     assert max(float(re.fullmatch(r"[\d.]+ ms, (\S+) from the first", text)[1]) for text in raced) < 1e-4
 
 

@@ -21,7 +21,7 @@ def tilt_of(picture: Rgb, middle: Float[np.ndarray, " 2"], size: float, guess: f
     )
     grey = cv2.getRectSubPix(grey, (64, 64), ((middle + 0.5) * shrink - 0.5).tolist(), patchType=cv2.CV_32F)
     band = cv2.GaussianBlur(grey, (0, 0), 0.7) - cv2.GaussianBlur(grey, (0, 0), 3)
-    band /= np.sqrt(cv2.GaussianBlur(band * band, (0, 0), 4)) + 2
+    band = band / (np.sqrt(cv2.GaussianBlur(band * band, (0, 0), 4)) + 2)
     polar = [cv2.warpPolar(band, (_RINGS, _SPOKES), (31.5 + x, 31.5), _RADIUS, cv2.INTER_LINEAR) for x in _SHIFTS]
     rings = np.array(polar) * np.sqrt(np.arange(_RINGS))
     # Mirroring takes the angle a to 2t - a, so a ring's convolution with itself tries every line t at once.

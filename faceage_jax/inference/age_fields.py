@@ -47,7 +47,7 @@ def age_fields(model: ModelInfo, views: list[FaceCrop], output: ModelOutput, age
     age, probabilities = float(estimate.age.mean()), estimate.probabilities.mean(0, keepdims=True)
     own, ood = model.calibration.at(age), model.ood.at(age)
     widenings = [WIDEST if view.skip_reason and view.found else ood.widening(view.quality) for view in views]
-    doubts = {
+    doubts: dict[str, Any] = {
         NO_FACE: [view.found is False for view in views],
         CUT_OFF: [view.skip_reason == CUT_OFF for view in views],
         POOR: np.greater(widenings, 1),

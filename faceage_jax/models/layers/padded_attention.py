@@ -111,8 +111,8 @@ def _pixel_in_slot(windows: Windows) -> np.ndarray:
     """Returns the number of the pixel in each slot of each window. Padding has a number beyond the map."""
     side, size, across = windows.side, windows.size, windows.across
     pixels = np.pad(np.arange(side**2).reshape(side, side), (0, across * size - side), constant_values=side**2)
-    pixels = np.roll(pixels, -windows.shift, (0, 1)).reshape(across, size, across, size).swapaxes(1, 2)
-    return np.pad(pixels.reshape(-1, size**2), ((0, 0), (0, -(size**2) % _MULTIPLE)), constant_values=side**2)
+    cut = np.roll(pixels, -windows.shift, (0, 1)).reshape(across, size, across, size).swapaxes(1, 2)
+    return np.pad(cut.reshape(-1, size**2), ((0, 0), (0, -(size**2) % _MULTIPLE)), constant_values=side**2)
 
 
 def _padded(x: Array, *sizes: int) -> Array:
