@@ -25,7 +25,7 @@ source "$(dirname "$0")/common.sh"
 readonly PATIENCE=20 # Failures of gcloud in a row.
 readonly KEY=~/.ssh/google_compute_engine
 # Unless the user lingers, logging out removes the shared memory of a job. The images' own Python can be older
-# than 3.11, so uv provides one.
+# than 3.14, so uv provides one.
 readonly INSTALL="loginctl enable-linger; python3 -m pip install --quiet --upgrade --target=.uv uv \
 && .uv/bin/uv venv --allow-existing --python 3.14 .venv && .uv/bin/uv pip install --quiet --python .venv \
 --reinstall-package faceage-jax -c source/constraints.txt './source[tpu,s3]'"

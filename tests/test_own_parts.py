@@ -1,7 +1,9 @@
 """Backbones and heads from outside the package."""
 
 import dataclasses
+import inspect
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -90,6 +92,19 @@ def test_the_fingerprint_of_a_notebooks_cell_follows_all_that_its_part_uses(old,
         return code_digest(names["Spec"])
 
     assert (digest(CELL) == digest(CELL.replace(old, new))) == (old == "5")
+
+
+@pytest.mark.parametrize("example", ["laplace_head.py", "patch_backbone.py"])
+def test_the_fingerprint_ignores_line_numbers_module_names_and_read_annotations(example, tmp_path):
+    def digest(module, start="", read=False):
+        (file := tmp_path / f"{module}.py").write_text(start + (EXAMPLES / example).read_text())
+        classes = [item for item in runpy.run_path(file, run_name=module).values() if isinstance(item, type)]
+        for own in classes * read:
+            inspect.get_annotations(own)  # Python computes them now, and keeps them in the class.
+        (spec,) = (own for own in classes if own.__module__ == module and dataclasses.is_dataclass(own))
+        return code_digest(spec)
+
+    assert len({digest("one"), digest("two"), digest("three", "# A note.\n"), digest("four", read=True)}) == 1
 
 
 def test_rerunning_only_the_heads_cell_trains_the_new_code():

@@ -21,7 +21,7 @@ from faceage_jax.io import files
 _INSTALLED = re.compile("(site|dist)-packages")
 
 
-def code_digest(spec: type, from_source: bool = True) -> str:
+def code_digest(spec: type) -> str:
     """Hashes the spec, and every class, function and constant of the user's that it uses."""
     visited: dict[int, Any] = {}  # Holds the values too, so that no id is used twice.
 
@@ -38,7 +38,7 @@ def code_digest(spec: type, from_source: bool = True) -> str:
         if isinstance(value, tuple | list | dict):
             return [describe(item) for item in (value.items() if isinstance(value, dict) else value)]
         if isinstance(value, types.CodeType):
-            return (from_source and _source(value)) or describe((value.co_code, value.co_consts, value.co_names))
+            return _source(value) or describe((value.co_code, value.co_consts, value.co_names))
         if isinstance(value, functools.partial):
             return describe((value.func, value.args, value.keywords))
         if isinstance(value, property):
@@ -53,7 +53,7 @@ def code_digest(spec: type, from_source: bool = True) -> str:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             return describe((value.__code__, value.__defaults__, value.__kwdefaults__, cells, globals_of(value)))
         members = {name: item for name, item in getattr(value, "__dict__", {}).items() if _is_written(name, item)}
-        if from_source and dataclasses.is_dataclass(value):  # Each Python version generates other methods.
+        if dataclasses.is_dataclass(value):  # Each Python version generates other methods.
             members = {name: item for name, item in members.items() if "__" not in name or _has_source(item)}
         return describe((getattr(value, "__bases__", type(value)), members))
 
@@ -88,4 +88,6 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _is_written(name: str, member: Any) -> bool:
     """Tells whether the user wrote this member of a class, rather than Python, dataclasses or Flax."""
+    if name == "__annotate_func__":  # Python makes it from the annotations, and it holds the class's line number.
+        return False
     return inspect.isfunction(member) or not ("__" in name or name == "_abc_impl")

@@ -70,7 +70,7 @@ def _spec_from_json(kind: str, stored: dict[str, Any]) -> Any:
             f"This model's {kind}, {name!r}, is not {'as it is ' * bool(spec)}registered. A model folder holds no "
             "code, so name the file that defined it with --parts=FILE.py, or in Python import that file first."
         )
-    if code and code not in (code_digest(spec), code_digest(spec, from_source=False)):  # Older models hash bytecode.
+    if code and code != code_digest(spec):
         log.warning("The %s %r was trained with other code than is registered now.", kind, name)
     return spec(**fields)
 

@@ -15,8 +15,6 @@ from faceage_jax.data.dataset import Dataset, Row
 from faceage_jax.data.leakage.graph import PhotoGraph
 from faceage_jax.data.protocols import Indices, Known, Protocol
 from faceage_jax.io import files
-from faceage_jax.models import registry
-from faceage_jax.models.code_digest import code_digest
 from faceage_jax.stored import model_info
 
 _RATE = "optimizer.learning_rate"
@@ -66,16 +64,10 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
         "also": identity.get("also", []),
         "hash_kinds": [["likeness"]] * (1 + len(identity.get("also", []))),
         "frozen": "unknown" if "frozen" in identity else None,  # That digest also covered the backbone's fields.
-        "code": {kind: _source_digest(kind, identity["model"][kind]) for kind in ("backbone", "head")},
+        "code": {kind: identity["model"][kind].get("(code)", "") for kind in ("backbone", "head")},
     }
     config = unflatten_dict(config | {"set_by_user": users, "extends": ""}, ".")
     return stored | {"config": config, "identity": identity | contents}
-
-
-def _source_digest(kind: str, part: dict[str, Any]) -> str:
-    """Returns the source digest of a user's part, which up to version 4 was identified by its bytecode."""
-    digest, spec = part.get("(code)", ""), registry.specs(kind).get(part["name"])
-    return code_digest(spec) if digest and spec and digest == code_digest(spec, from_source=False) else digest
 
 
 def teacher_digest(model: model_info.ModelInfo) -> str:
