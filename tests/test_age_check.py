@@ -147,10 +147,12 @@ def test_only_one_clear_face_passes(answers, result, reason):
 
 @pytest.mark.parametrize(
     ("limit", "rate"),
-    [(0, 0.01), (17.5, 0.01), ("18", 0.01), ([18], 0.01), (18, 0), (18, 1), (18, np.nan), (18, "1%"), (18, None)],
+    [(limit, 0.01) for limit in (0, 17.5, "18", [18], True)]
+    + [(18, rate) for rate in (0, 1, np.nan, "1%", None)]
+    + [(None, 0.05)],
 )
 def test_a_bad_limit_or_rate_is_refused(limit, rate):
-    with pytest.raises(UserError, match=r"a whole age|between 0 and 1"):
+    with pytest.raises(UserError, match=r"a whole age|between 0 and 1|needs age_check"):
         Rule.of(model(), limit, rate)
 
 

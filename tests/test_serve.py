@@ -188,6 +188,8 @@ BAD = {
     "not a number": (grey(9), "age_check=adult", {}, 400, "age_check"),
     "not an age": (grey(9), "at_least=500", {}, 400, "at least 500"),
     "not a share": (grey(9), "age_check=18&false_accepts=5", {}, 400, "between 0 and 1"),
+    "two limits": (grey(9), "age_check=5&age_check=18", {}, 400, "only once"),
+    "two rates": (grey(9), "age_check=18&false_accepts=0.9&false_accepts=0.01", {}, 400, "only once"),
     "no check": (grey(9), "false_accepts=0.05", {}, 400, "needs age_check"),
 }
 

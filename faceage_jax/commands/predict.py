@@ -22,7 +22,6 @@ from faceage_jax.inference.answers import OUTLIER, Answers, Face
 from faceage_jax.inference.estimator import AgeEstimator, read_model
 from faceage_jax.inference.onnx_backend import NO_EXPLANATIONS
 from faceage_jax.scoring import out_of_distribution
-from faceage_jax.scoring.challenge import FALSE_ACCEPTS
 from faceage_jax.stored import model_info
 from faceage_jax.stored.model_info import ModelInfo
 
@@ -34,8 +33,6 @@ log = logging.getLogger(__name__)
 def run(args: argparse.Namespace) -> int:
     if args.embedding and args.format != "jsonl":
         raise UserError("--embedding needs --format=jsonl.")
-    if args.false_accepts != FALSE_ACCEPTS and args.age_check is None:
-        raise UserError("--false_accepts needs --age_check, such as --age_check=18.")
     if args.explain and model_info.is_export(args.model):
         raise UserError(NO_EXPLANATIONS)
     model = read_model(args.model)

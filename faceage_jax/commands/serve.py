@@ -38,10 +38,6 @@ class Query(msgspec.Struct, forbid_unknown_fields=True):
     age_check: int | None = None
     false_accepts: float = FALSE_ACCEPTS
 
-    def __post_init__(self) -> None:
-        if self.false_accepts != FALSE_ACCEPTS and self.age_check is None:
-            raise UserError("false_accepts needs age_check, such as age_check=18.")
-
 
 def run(args: argparse.Namespace) -> int:
     allocator.return_large_blocks()
@@ -119,6 +115,8 @@ class Server:
             self._taken -= 1
 
     async def _answer(self, request: web.Request) -> dict[str, Any]:
+        if any(len(request.query.getall(name, ())) > 1 for name in ("age_check", "false_accepts")):
+            raise UserError("Give age_check and false_accepts only once each.")  # A proxy may add its own value.
         query = msgspec.convert(
             {**request.query, "at_least": request.query.getall("at_least", [])}, Query, strict=False
         )

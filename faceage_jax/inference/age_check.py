@@ -7,7 +7,7 @@ from typing import Any, Self
 from faceage_jax.errors import UserError
 from faceage_jax.inference import age_fields
 from faceage_jax.inference.answers import AgeCheck, Answers
-from faceage_jax.scoring.challenge import Challenge
+from faceage_jax.scoring.challenge import FALSE_ACCEPTS, Challenge
 from faceage_jax.stored.model_info import ModelInfo
 
 
@@ -24,6 +24,8 @@ class Rule:
                 f"false_accepts is {false_accepts!r:.20}, but must be a share between 0 and 1. Write 0.01 for 1%."
             )
         if limit is None:
+            if false_accepts != FALSE_ACCEPTS:
+                raise UserError("false_accepts needs age_check. Set that to your age limit, such as 18.")
             return cls()
         age_fields.thresholds([limit], model.scale)
         return cls(model.calibration.challenge(int(limit), float(false_accepts)))

@@ -29,7 +29,8 @@ def thresholds(at_least: AtLeast, scale: AgeScale) -> Thresholds:
         raise UserError("This model predicts age groups, so it cannot give the probability of being at least an age.")
     ages = tuple(at_least) if isinstance(at_least, Iterable) and not isinstance(at_least, str) else (at_least,)
     for age in ages:
-        if not isinstance(age, numbers.Real) or age not in range(scale.first + 1, scale.last + 1):
+        is_number = isinstance(age, numbers.Real) and not isinstance(age, bool)  # True would be a limit of 1 year.
+        if not is_number or age not in range(scale.first + 1, scale.last + 1):
             raise UserError(
                 f"This model predicts {scale}, so it cannot tell who is at least {age!r:.20}. "
                 f"Ask about a whole age from {scale.first + 1} to {scale.last}."
