@@ -101,5 +101,9 @@ def test_from_python(demo_run, tmp_path, monkeypatch):
     faceage_jax.prepare("csv", write_photo_table(tmp_path, people=5, each=1, name="five"), align="none")
     with pytest.raises(UserError, match=r"5 people.*at least 20"):
         faceage_jax.audit("five")
+    (tmp_path / "audit.csv").write_text("my labels")
+    with pytest.raises(UserError, match="not an earlier audit"):
+        faceage_jax.audit("twenty", model=demo_run(FROZEN), workdir=tmp_path)
+    assert faceage_jax.audit("twenty", model=demo_run(FROZEN), faces=0) == result
     with pytest.raises(UserError, match="0 or more"):
         faceage_jax.audit("twenty", faces=-1)

@@ -8,8 +8,10 @@ from etils import epath
 from support import ABC_SWIN, CA_XTREE, FROZEN, demo_with_labels, metrics_of, parts_of, predictions_of, snapshot
 
 import faceage_jax
+from faceage_jax import UserError
 from faceage_jax.data import dataset, pipeline, storage
 from faceage_jax.distributed import mesh
+from faceage_jax.experiments.setup import workdir as workdirs
 from faceage_jax.inference.batched import RowPredictor
 from faceage_jax.io import files
 from faceage_jax.stored import model_folder
@@ -153,6 +155,16 @@ def test_a_finished_run_is_complete_and_repeating_it_changes_nothing(demo_run, f
     assert status == 0
     assert snapshot(workdir) == before
     assert "synthetic" in out.splitlines()[0]
+
+
+def test_a_folder_with_the_users_own_file_of_any_results_name_is_refused(demo_run, tmp_path):
+    ours = [path.name for path in demo_run(FROZEN).iterdir() if not path.name.startswith((".", "events.", "config."))]
+    assert "validation.csv" in ours
+    for number, name in enumerate(ours):
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / name).write_text("mine")
+        with pytest.raises(UserError, match=f"holds {name} but no config.json"):
+            workdirs.claim(workdirs.resolved(folder), {"data": ""}, dict)
 
 
 def test_another_runs_workdir_is_refused_with_the_difference(demo_run, faceage):

@@ -42,6 +42,9 @@ def audit(name: str, root: epath.Path, named_model: PathLike, named: PathLike | 
     graph = PhotoGraph.of_dataset(dataset)
     rows, tested, fitted = choose_rows(dataset, graph)
     model = model_folder.load(named_model)
+    workdir = workdirs.choose(named, "audit", dataset.name, {"model": model.digest, "data": dataset.fingerprint})
+    if (workdir / TABLE).exists() and not (workdir / PAGE).exists():
+        raise UserError(f"{workdir / TABLE} is not an earlier audit, as it has no {PAGE}. Choose another --workdir.")
     notes = _notes_on_model(model, dataset, graph)
     features = RowPredictor(model, dataset)(rows).embedding
     ages, scores = suspicion.out_of_fold(features, dataset.labels[rows], graph.person[rows], fitted)
@@ -67,11 +70,10 @@ def audit(name: str, root: epath.Path, named_model: PathLike, named: PathLike | 
             f"Test photos among them: {tested.sum():,}. Removing those that a model gets wrong flatters its score. "
             "Change a test label only if its source shows an error, and say so with your scores."
         )
-    workdir = workdirs.choose(named, "audit", dataset.name, {"model": model.digest, "data": dataset.fingerprint})
     shown = [pages.thumbnail(dataset, row, 168) for row in table["dataset_row"][:faces]]
     page = pages.render(PAGE, name=dataset.name, summary=summary, table=table, faces=shown)
+    files.write_atomically(workdir / PAGE, page, private=True)  # First, because it marks the table as an audit's.
     spreadsheet.write(workdir / TABLE, table, private=True)
-    files.write_atomically(workdir / PAGE, page, private=True)
     return Audit(workdir if files.is_bucket(workdir) else Path(workdir), table, summary)
 
 

@@ -24,7 +24,10 @@ from faceage_jax.stored import run_migrations
 
 FORMAT_VERSION = 5
 _PACKAGES = ("faceage-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
-_RESULTS = ("checkpoints", "model", "metrics.json", "predictions.csv", "report.html", "split.csv", "cross_fit")
+_RESULTS = (
+    *("checkpoints", "model", "cross_fit", "charts", "estimates.safetensors"),
+    *("metrics.json", "report.html", "predictions.csv", "validation.csv", "split.csv"),
+)
 _SEED_FOLDER = re.compile("seed_[0-9]+")
 
 
