@@ -107,6 +107,16 @@ def test_the_order_of_the_fields_changes_the_numbers_but_not_the_folders(tmp_pat
     assert folders(also=",../a", epochs="1,2")[:2] == ["also=__epochs=1", "also=__epochs=2"]
 
 
+def test_only_added_values_share_a_default_workdir():
+    def home(choices="", **grid):
+        return sweep.trials_of(SMALL + choices, None, grid, dataset.data_root(), None)[0]
+
+    assert home(views="1") == home(views="1,2")
+    assert home(",seed=0-1", views="1") == home(views="1", seed="0,1,2")
+    others = home(",seed=1", views="1"), home(",seed=0-1", views="1"), home(also=""), home(views="1", also="")
+    assert len({home(views="1"), *others}) == 5
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -50,8 +50,9 @@ def trials_of(
     first = Request(source, given | points[0], data).config
     if "runtime.score_test" in given and first.runtime.score_test:
         raise UserError("A sweep never scores the test part. Leave out runtime.score_test.")
-    fixed = {key: str(given[key]) for key in given.keys() - {*axes, "seed"} if not key.startswith("runtime.")}
-    home = workdirs.of_several(workdirs.choose(named, f"sweep-{first.name}", first.dataset, fixed | {"config": source}))
+    fixed = {key: str(given[key]) for key in given.keys() - axes.keys() if not key.startswith("runtime.")}
+    identity = fixed | {"config": source, "sweep": sorted(axes)}  # Without the values, so that more can be added.
+    home = workdirs.of_several(workdirs.choose(named, f"sweep-{first.name}", first.dataset, identity))
 
     trials, configs = {}, set()
     for point in points:
