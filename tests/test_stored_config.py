@@ -157,6 +157,17 @@ def test_a_run_of_format_4_is_found_only_by_its_own_command(half_done, changes, 
     assert (planned(CONFIG + choices)[1] == str(old)) == same
 
 
+def test_a_run_of_format_4_with_a_users_part_outlives_the_python_that_hashed_its_bytecode(half_done):
+    as_format_4(half_done)
+    stored = json.loads((half_done / "config.json").read_text())
+    stored["identity"]["model"]["head"]["(code)"] = "0123456789abcdef"
+    (half_done / "config.json").write_text(json.dumps(stored))
+    identity = workdirs.read_record(half_done)["identity"]
+    workdirs.check_same_run(half_done, identity | {"code": {"backbone": "", "head": "its source's hash"}})
+    with pytest.raises(UserError, match=r"code\.backbone"):
+        workdirs.check_same_run(half_done, identity | {"code": {"backbone": "a user's", "head": "its source's hash"}})
+
+
 def test_a_run_of_format_4_keeps_a_resolution_that_ignored_its_source_models(demo_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = f"siglip:epochs=4,init={demo_run(FROZEN)}"

@@ -71,7 +71,7 @@ def _spec_from_json(kind: str, stored: dict[str, Any]) -> Any:
             "code, so name the file that defined it with --parts=FILE.py, or in Python import that file first."
         )
     if code and code != code_digest(spec):
-        log.warning("The %s %r was trained with other code than is registered now.", kind, name)
+        log.warning("The %s %r may have been trained with other code than is registered now.", kind, name)
     return spec(**fields)
 
 

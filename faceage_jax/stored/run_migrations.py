@@ -64,7 +64,8 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
         "also": identity.get("also", []),
         "hash_kinds": [["likeness"]] * (1 + len(identity.get("also", []))),
         "frozen": "unknown" if "frozen" in identity else None,  # That digest also covered the backbone's fields.
-        "code": {kind: identity["model"][kind].get("(code)", "") for kind in ("backbone", "head")},
+        # A user's part was hashed by its bytecode, which another Python version does not reproduce.
+        "code": {kind: "unknown" if identity["model"][kind].get("(code)") else "" for kind in ("backbone", "head")},
     }
     config = unflatten_dict(config | {"set_by_user": users, "extends": ""}, ".")
     return stored | {"config": config, "identity": identity | contents}
