@@ -16,13 +16,14 @@ from faceage_jax.models.layers.basic import Dense
 from faceage_jax.models.registry import register
 
 _OWN_SCALE = 0.1  # Multiplies each unit's own weights where there are shared ones, so that they learn more slowly.
+_SHARED_VECTORS = 12
 
 
 @register("ordinal")
 @dataclasses.dataclass(frozen=True)
 class OrdinalSpec(HeadSpec):
-    # Add one shared weight vector to every unit's own. Without it, a unit learns only from the few faces of exactly
-    # its age, and a short run does not converge. The loss and the possible functions are the same either way.
+    # Add weights that neighbouring ages share to every unit's own. Without them, a unit learns only from the few faces
+    # of exactly its age, and a short run does not converge. The loss and the possible functions are the same.
     shared: bool = True
 
     def build(self, width: int, scale: AgeScale, rngs: nnx.Rngs) -> "OrdinalHead":
@@ -34,11 +35,13 @@ class OrdinalHead(Head):
         self.spec, self.scale = spec, scale
         self.logits = Dense(width, len(scale) - 1, "float32", rngs, std=0.001)
         if spec.shared:
-            self.shared = Dense(width, 1, "float32", rngs, std=0)
+            self.shared = Dense(width, _SHARED_VECTORS, "float32", rngs, std=0)
 
     def __call__(self, features: Float[Array, "batch width"], keys: Keys) -> Outputs:
         if self.spec.shared:
-            return self.shared(features) + self.logits(_OWN_SCALE * features)
+            centres, units = np.arange(_SHARED_VECTORS), np.linspace(0, _SHARED_VECTORS - 1, len(self.scale) - 1)
+            closeness = np.exp(-0.5 * np.square(centres[:, None] - units[None])).astype(np.float32)
+            return self.shared(features) @ closeness + self.logits(_OWN_SCALE * features)
         return self.logits(features)
 
     def loss(self, outputs: Outputs, ages: Ages) -> Float[Array, " batch"]:
