@@ -1,9 +1,10 @@
 """Builds the two models inside the package anew.
 
-    python benchmarks/rebuild_shipped.py [--data_dir=DIR] [--out=faceage_jax/stored/shipped]
+    python benchmarks/rebuild_shipped.py [--data_dir=DIR] [--out=faceage_jax/stored/shipped] [--only_age_check]
 
-It needs the `bench` extra, and two sets from splits.py: `utkface_holdout` and `aaf`. Only the first one's training
-part is trained on. Both validation parts set the intervals, and neither test part is read.
+It needs the `bench` extra, and three sets from splits.py: `utkface_holdout`, `aaf` and `aaf_teens`. Only the first
+one's training part is trained on. The validation parts of the first two set the intervals, and those of the last two
+set the age check. No test part is read.
 """
 
 import argparse
@@ -30,13 +31,15 @@ from faceage_jax.experiments.setup.load_config import load_config
 from faceage_jax.experiments.setup.plan import Plan, make_plan
 from faceage_jax.faces.quality import Quality
 from faceage_jax.inference.batched import RowPredictor
+from faceage_jax.io import files
 from faceage_jax.io.hub import Published
 from faceage_jax.runtime import xla
 from faceage_jax.scoring.calibration import Calibration
+from faceage_jax.scoring.challenge import count_estimates
 from faceage_jax.scoring.out_of_distribution import TAIL, OodFeatures, OodRecord
 from faceage_jax.stored import model_folder, results
 from faceage_jax.stored.model_folder import SavedModel
-from faceage_jax.stored.model_info import FORMAT_VERSION, SHIPPED
+from faceage_jax.stored.model_info import FORMAT_VERSION, RECORD, SEEN, SHIPPED
 from faceage_jax.training import loop
 
 PROMPTS = ("face of a {}-year-old.", "a portrait of a person, age {}.")
@@ -131,13 +134,7 @@ def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[
     model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES[folder.name]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data_dir")
-    parser.add_argument("--out", type=epath.Path, default=SHIPPED["builtin"].parent)
-    args = parser.parse_args()
-    logging.getLogger("faceage_jax").setLevel(logging.INFO)
-    root, out = data_root(args.data_dir), epath.Path(args.out).resolve()
+def build(out: epath.Path, root: epath.Path) -> None:
     sets = [open_dataset(name, root) for name in ("utkface_holdout", "aaf")]
 
     plan = make_plan(load_config("siglip:dataset=utkface_holdout,init=pretrained,head=prior", RECIPE), root)
@@ -146,8 +143,7 @@ def main() -> None:
     seen = Seen()
     for dataset in sets:
         seen = seen.plus(dataset, validation_part(dataset))
-    files_only = Seen(validated=dataclasses.replace(seen.validated, hashes={}))  # Nothing drawn from a face.
-    publish(out / "zero-shot", plan, arrays, files_only, sets, {"dataset": "no face data", "epochs": 0})
+    publish(out / "zero-shot", plan, arrays, files_only(seen), sets, {"dataset": "no face data", "epochs": 0})
 
     plan = make_plan(load_config("siglip:dataset=utkface_holdout", RECIPE | {"init": out / "zero-shot"}), root)
     assert plan.frozen
@@ -156,6 +152,40 @@ def main() -> None:
         arrays = plan.start.arrays | loop.fit(plan.job(split), epath.Path(workdir), None).weights.merged()
     run = {"dataset": f"{len(split['train']):,} photos of UTKFace", "init": "zero-shot", "terms": TERMS}
     publish(out / "builtin", plan, arrays, seen.plus(plan.dataset, split), sets, run)
+
+
+def fit_age_check(folder: epath.Path, sets: list[Dataset]) -> None:
+    """Stores a model's estimates on portraits. UTKFace is left out, since a model estimated its labels."""
+    model, estimates, ages, added = model_folder.load(folder), [], [], Seen()
+    for dataset in sets:
+        rows = (split := validation_part(dataset))["val"]
+        estimates += RowPredictor(model, dataset)(rows).estimate.age.tolist()
+        ages += dataset.labels[rows, 0].tolist()
+        added = added.plus(dataset, split)
+    counts = count_estimates(np.array(estimates), np.array(ages), np.arange(len(ages)))
+    record = files.read_json(folder / RECORD)
+    record["calibration"] |= {"estimates_by_age": counts, "challenge_ages": {}}
+    files.write_json(folder / RECORD, record)
+    files.write_json(folder / SEEN, (model.seen() | files_only(added)).to_json())
+
+
+def files_only(seen: Seen) -> Seen:
+    """Leaves out everything that is computed from a face."""
+    return Seen(validated=dataclasses.replace(seen.validated, hashes={}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data_dir")
+    parser.add_argument("--out", type=epath.Path, default=SHIPPED["builtin"].parent)
+    parser.add_argument("--only_age_check", action="store_true", help="keep the weights and the intervals")
+    args = parser.parse_args()
+    logging.getLogger("faceage_jax").setLevel(logging.INFO)
+    root, out = data_root(args.data_dir), epath.Path(args.out).resolve()
+    if not args.only_age_check:
+        build(out, root)
+    for name in SHIPPED:
+        fit_age_check(out / name, [open_dataset(portraits, root) for portraits in ("aaf", "aaf_teens")])
 
 
 if __name__ == "__main__":

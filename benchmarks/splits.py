@@ -58,7 +58,11 @@ def coral(stems: list[str]) -> dict[str, Line]:
 
 
 def aaf(name: str) -> dict[str, Line]:
-    return {stem: {"age": stem[-2:], "split": part} for stem, part in listed(name).items()}
+    """Its photos up to number 7,380 are of women and girls."""
+    return {
+        stem: {"age": stem[-2:], "gender": "f" if int(stem[:5]) <= 7380 else "m", "split": part}
+        for stem, part in listed(name).items()
+    }
 
 
 def wiki(stem: str, part: str) -> Line:
