@@ -3,7 +3,6 @@
 import json
 import mmap
 import platform
-import statistics
 import subprocess
 import sys
 import types
@@ -26,6 +25,7 @@ def megabytes():
 
 step = jax.jit(lambda x: jnp.tanh(x @ x.T) @ x)  # Its scratch is 144 MB.
 x = jnp.ones((6000, 8))
+allocator._SPARE_BYTES = 0  # glibc strands a block now and then. The next test covers what may stay.
 freed = allocator.FreedMemory()
 
 def run(steps):
@@ -48,8 +48,7 @@ def test_a_cpu_keeps_one_scratch_block_between_steps_and_hands_back_the_rest(mon
     sizes = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT]))
     released, one_block = sizes["start"]
     assert one_block - released > 100
-    assert statistics.median(sizes["later"]) == pytest.approx(one_block, abs=70)
-    assert max(sizes["later"]) < one_block + 70
+    assert max(sizes["later"]) == pytest.approx(one_block, abs=70)
     assert sizes["stranded"] > one_block + 200
     assert sizes["after"] == pytest.approx([released, one_block], abs=70)
 

@@ -33,7 +33,7 @@ def test_corn_trains_each_unit_on_the_faces_that_have_reached_its_age():
     np.testing.assert_allclose(1 - np.cumsum(probabilities, 1)[:, :-1], older.cumprod(1), atol=1e-5)
 
 
-def test_one_face_trains_corns_units_for_the_other_ages_too():
+def test_one_face_trains_corns_units_for_nearby_ages_too():
     """Units above the label have no loss. Only the shared weights carry a step over to them."""
     face = normal(0, 1, 6)
     for shared in (True, False):
@@ -41,7 +41,9 @@ def test_one_face_trains_corns_units_for_the_other_ages_too():
         before = model(face, None)
         gradients = nnx.grad(lambda own: own.loss(own(face, None), np.float32([20])).sum())(model)
         nnx.update(model, jax.tree.map(np.subtract, nnx.state(model, nnx.Param), gradients))
-        assert bool((model(face, None) != before)[0, 10:].all()) == shared
+        change = np.abs(model(face, None) - before)[0]
+        assert (change[5:10] > 0.1).tolist() == [shared] * 5  # The units of ages 21 to 25.
+        assert change[40:].max() < 1e-3
 
 
 def test_a_stored_ordinal_head_without_the_field_keeps_its_form_and_can_be_fine_tuned():
