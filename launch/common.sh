@@ -36,7 +36,7 @@ overall_status() {
 
 # Prints the comment at the top of the script.
 usage() {
-  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
+  sed -n '1d; /^#/!q; s/^# \{0,1\}//p' "$0"
 }
 
 # Prints its arguments as one line that a shell reads back unchanged.

@@ -10,6 +10,9 @@
 #   --restarts=10   how often to start again after a preemption (status 75) or a transient failure (69)
 #
 # FACEAGE names the command (default: faceage). SIGTERM to this script saves, and ends it with status 75.
+
+# Bash 5.2 dies if a trap fires while it parses a command substitution in parentheses, so backticks are used.
+# shellcheck disable=SC2006
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
@@ -29,13 +32,13 @@ trap 'stopping=true; kill -TERM ${pids[@]+"${pids[@]}"} 2>/dev/null || true' TER
 
 start_all() {
   local address id environment line
-  address=127.0.0.1:${port:-$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')}
+  address=127.0.0.1:${port:-`python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'`}
   pids=()
   for ((id = 0; id < processes; id++)); do
     if [[ $platform == cpu ]]; then
       environment=(JAX_PLATFORMS=cpu "JAX_NUM_CPU_DEVICES=$devices")
     else
-      environment=("JAX_PLATFORMS=cuda,cpu" "CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${cards[*]:id*devices:devices}")")
+      environment=("JAX_PLATFORMS=cuda,cpu" "CUDA_VISIBLE_DEVICES=`IFS=, && echo "${cards[*]:id*devices:devices}"`")
     fi
     line=(env "${environment[@]}" "${FACEAGE:-faceage}" "${command[@]}"
       "--coordinator=$address" "--num_processes=$processes" "--process_id=$id")
@@ -59,7 +62,7 @@ wait_for_all() {
     statuses+=("$own")
   done
   pids=()
-  status=$(overall_status "${statuses[@]}")
+  status=`overall_status "${statuses[@]}"`
 }
 
 while true; do

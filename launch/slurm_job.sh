@@ -2,6 +2,9 @@
 # What launch/slurm.sh submits. Slurm runs a copy from its own folder, so this file stands alone.
 #
 #   slurm_job.sh RESTARTS COMMAND...
+
+# Bash 5.2 dies if a trap fires while it parses a command substitution in parentheses, so backticks are used.
+# shellcheck disable=SC2006
 set -uo pipefail
 
 # srun returns the highest status of its tasks, and when one host crashes the others end with 69 or 134. So each task
@@ -35,7 +38,7 @@ status=$?
 # 75 is a run that saved after SIGTERM, and 69 or 134 a transient failure. Slurm's own count takes in both.
 failures=.faceage-failures-$SLURM_JOB_ID
 again=$((status == 75))
-if ((status == 69 || status == 134)) && echo >>"$failures"; then again=$(($(wc -l <"$failures") <= restarts)); fi
+if ((status == 69 || status == 134)) && echo >>"$failures"; then again=$((`wc -l <"$failures"` <= restarts)); fi
 
 # A cancelled job saves too, but is no longer RUNNING.
 if ((again)) && scontrol show job "$SLURM_JOB_ID" | awk -v id="JobId=$SLURM_JOB_ID" '

@@ -18,6 +18,9 @@
 #
 # A run goes on without this script, and the same `run` follows it again. Ctrl-C saves and stops it.
 # If the TPU was taken away `run` makes a new one, so give it the options that you gave `create`.
+
+# Bash 5.2 dies if a trap fires while it parses a command substitution in parentheses, so backticks are used.
+# shellcheck disable=SC2006
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
@@ -44,13 +47,13 @@ require_numbers restarts
 [[ $spot == true || $spot == false ]] || die "--spot is true or false"
 where=("--zone=$zone" ${project:+"--project=$project"})
 
-scratch=$(mktemp -d) own_agent="" rented=false
+scratch=`mktemp -d` own_agent="" rented=false
 clean_up() {
   set +e
   trap '' HUP PIPE # A closed terminal must not leave the TPU behind.
   trap : INT TERM
   if $rented && ! (tpu_delete); then
-    say "$name may still cost money. Run: $(quoted "$0" delete "--name=$name" "${where[@]}")"
+    say "$name may still cost money. Run: `quoted "$0" delete "--name=$name" "${where[@]}"`"
     set -- "$UNAVAILABLE"
   fi
   [[ -z $own_agent ]] || kill "$own_agent"
@@ -62,12 +65,12 @@ trap 'exit 130' INT TERM HUP PIPE
 
 # Does all that can fail on this machine, before anything costs money.
 prepare() {
-  run git -C "$(dirname "$0")/.." archive "--output=$scratch/faceage.tar" HEAD
+  run git -C "`dirname "$0"`/.." archive "--output=$scratch/faceage.tar" HEAD
   # gcloud copies to several workers only with its key in an agent.
   if $dry_run || ssh-add -T "$KEY.pub" 2>/dev/null; then return; fi
   [[ -d ${KEY%/*} ]] || mkdir -m 700 "${KEY%/*}"
   [[ -f $KEY ]] || ssh-keygen -q -t rsa -f "$KEY"
-  eval "$(ssh-agent -s)" >/dev/null
+  eval "`ssh-agent -s`" >/dev/null
   own_agent=$SSH_AGENT_PID
   ssh-add -q "$KEY" || die "could not add $KEY to ssh-agent"
 }
@@ -85,11 +88,11 @@ wait_or_give_up() {
 # Sets `state`, which is GONE if there is no such request, and `initiator`, which is USER or SERVICE.
 read_state() {
   local reply failures=0
-  until reply=$(gcloud compute tpus queued-resources list "${where[@]}" \
-    --format='value(name.basename(),state.state,state.stateInitiator)' 2>"$scratch/errors"); do
+  until reply=`gcloud compute tpus queued-resources list "${where[@]}" \
+    --format='value(name.basename(),state.state,state.stateInitiator)' 2>"$scratch/errors"`; do
     wait_or_give_up $((++failures))
   done
-  reply=$(awk -v "name=$name" '$1 == name { print $2, $3 }' <<<"$reply")
+  reply=`awk -v "name=$name" '$1 == name { print $2, $3 }' <<<"$reply"`
   read -r state initiator <<<"${reply:-GONE}"
 }
 
@@ -139,7 +142,7 @@ reach() {
 }
 
 worker() {
-  reach ssh "$name" "--command=$(quoted bash faceage/source/launch/tpu_worker.sh "$@")"
+  reach ssh "$name" "--command=`quoted bash faceage/source/launch/tpu_worker.sh "$@"`"
 }
 
 # Shows the workers' new output, and sets `states` to theirs.
@@ -148,7 +151,7 @@ poll() {
   worker poll "$1" >"$scratch/reply" || reached=false
   grep -av '^@state ' "$scratch/reply" || true
   # Not only at a line's start: the workers write at once.
-  states=$(grep -ao '@state [a-z0-9]*' "$scratch/reply" | sed "s/@state //; s/lost/$UNAVAILABLE/") || true
+  states=`grep -ao '@state [a-z0-9]*' "$scratch/reply" | sed "s/@state //; s/lost/$UNAVAILABLE/"` || true
   [[ $states != *busy* ]] || die "$name is running another command; to stop that, follow it with \`run\` and press Ctrl-C"
   $reached
 }
@@ -171,12 +174,12 @@ job() {
   if [[ $states == *running* ]]; then
     say "following the command that is already running on $name"
   else
-    worker start "$(date +%Y%m%d-%H%M%S)-$RANDOM" "$1" || true
+    worker start "`date +%Y%m%d-%H%M%S`-$RANDOM" "$1" || true
   fi
   while poll "$1"; do
     if [[ $states != *running* ]]; then
       # shellcheck disable=SC2086 # A word for each worker.
-      status=$(overall_status $states)
+      status=`overall_status $states`
       break
     fi
     # The rest would wait for a worker that has failed.
@@ -197,7 +200,7 @@ install() {
 # Runs a program to its end, through preemptions. The first argument says whether the workers are set up.
 see_through() {
   local installed=$1 program
-  program="exec $(quoted env JAX_PLATFORMS=tpu,cpu PYTHONUNBUFFERED=1 "${@:2}")"
+  program="exec `quoted env JAX_PLATFORMS=tpu,cpu PYTHONUNBUFFERED=1 "${@:2}"`"
   while true; do
     if ! $installed; then
       install

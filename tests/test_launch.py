@@ -97,6 +97,14 @@ def test_a_dry_run_only_prints(stage, arguments):
     assert "unknown option --typo" in stage.launch(*arguments, "--typo=1", "--", *COMMAND).stderr
 
 
+@pytest.mark.parametrize("script", ["local.sh", "slurm_job.sh", "tpu.sh"])
+def test_no_substitution_is_parsed_while_a_trap_is_set(script):
+    """In Bash 5.2, a signal at that moment ends the script with a syntax error, and the run does not save."""
+    trapped = (LAUNCH / script).read_text().partition("\ntrap ")[2]
+    assert trapped
+    assert not re.findall(r".*[$<>]\((?!\().*", trapped)
+
+
 @pytest.mark.parametrize(
     ("first", "runs", "status"),
     [((0, 0), 1, 0), ((75, 75), 2, 0), ((137, 69), 2, 0), ((69, 2), 1, 2), ((65, 65), 1, 65)],
