@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     xla.dispatch_in_turn()
-    model, served = model_folder.load("zero-shot"), precision.served()
+    model, served = model_folder.load("builtin"), precision.served()
     images = np.random.default_rng(0).integers(0, 256, (args.batch, 224, 224, 3), np.uint8)
     steps = {f"ours, {compute.name}": ours(model, compute, images) for compute in {Compute(), served}}
     for dtype in (torch.float32, torch.bfloat16)[: 1 + served.bfloat16_products]:

@@ -1,9 +1,9 @@
 """Trains a small head on SigLIP's frozen vision tower (Zhai et al., 2023), which takes seconds.
 
-    faceage train --config=siglip:dataset=mine,init=builtin    # adapts the built-in model
-    faceage train --config=siglip:dataset=mine                 # starts from weights that saw no face data
+    faceage train --config=siglip:dataset=mine               # adapts the built-in model
+    faceage train --config=siglip:dataset=mine,init=large    # adapts the larger and slower one
 
-Expect an MAE of 4.6 on UTKFace. docs/benchmarks.md has more.
+docs/benchmarks.md has the results to expect.
 """
 
 import dataclasses
@@ -14,14 +14,15 @@ from faceage_jax.configs import common
 from faceage_jax.errors import UserError
 from faceage_jax.models.backbones.siglip import SIZES
 
-_INIT_BY_SIZE = {"nano": "random", "base": "zero-shot"}
+_INIT_BY_SIZE = {"nano": "random", "v2_base": "builtin", "v2_large": "large"}
 
 
 def get_config(options: common.Options = "") -> ConfigDict:
     choices = common.parse_choices(options)
     if choices.recipe == "paper":
         raise UserError("siglip has only recipe=tuned.")
-    init = choices.init or _INIT_BY_SIZE.get(common.size_of(choices), "pretrained")
+    size = choices.size or ("nano" if choices.dataset == "demo" else "v2_base")
+    init = choices.init or _INIT_BY_SIZE.get(size, "pretrained")
     source = common.model_in(init)
     choices = dataclasses.replace(choices, init=init, train_blocks=choices.train_blocks or "0")
     choices = common.sized_like(source, "siglip", choices)

@@ -206,10 +206,26 @@ def test_a_model_in_init_brings_its_size_and_resolution(name, backbone, tmp_path
     assert "size" not in load_config(named).set_by_user
 
 
-def test_siglip_2_starts_from_its_own_weights_at_their_resolution():
-    base, large = (load_config(f"siglip:dataset=x,size={size}") for size in ("v2_base", "v2_large"))
-    assert (base.res, large.res) == (224, 256)
-    assert (large.init, large.model.head) == ("pretrained", "softmax")
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [
+        ("", ("builtin", "v2_base", 224, "prior")),
+        ("init=large", ("large", "v2_large", 256, "prior")),
+        ("size=v2_large", ("large", "v2_large", 256, "prior")),
+        ("size=v2_large,init=pretrained", ("pretrained", "v2_large", 256, "softmax")),
+        ("size=base", ("pretrained", "base", 224, "softmax")),
+        ("init=pretrained", ("pretrained", "base", 224, "softmax")),
+    ],
+)
+def test_what_siglip_starts_from(choices, expected):
+    config = load_config(f"siglip:dataset=x,{choices}")
+    assert (config.init, config.size, config.res, config.model.head) == expected
+    assert not config.model.prior.captions
+
+
+def test_a_model_with_captions_passes_them_on():
+    config = load_config(f"siglip:dataset=x,init={model_info.RETIRED / 'builtin-1'}")
+    assert (config.size, config.model.head, config.model.prior.captions) == ("base", "prior", True)
 
 
 def test_a_model_of_another_size_is_refused_even_if_its_arrays_have_the_same_shapes(monkeypatch, tmp_path):

@@ -35,7 +35,7 @@ def test_a_folders_name_is_not_a_pattern(tmp_path):
     (tmp_path / "try[1]").mkdir()
     with pytest.raises(UserError, match="holds no finished model"):
         model_info.load(tmp_path / "try[1]")
-    shutil.copytree(model_info.SHIPPED["zero-shot"], tmp_path / "try[1]/fold_03/model")
+    shutil.copytree(model_info.SHIPPED["large"], tmp_path / "try[1]/fold_03/model")
     with pytest.raises(UserError, match=r"try\[1\]/fold_03"):
         model_info.load(tmp_path / "try[1]")
-    assert model_info.load(tmp_path / "try[1]/fold_03").record["run"]["name"] == "zero-shot"
+    assert model_info.load(tmp_path / "try[1]/fold_03").record["run"]["name"] == "large"

@@ -52,7 +52,7 @@ def test_a_neighbour_is_black_at_any_zoom():
 
 
 def test_a_stored_model_hides_nobody():
-    assert not model_info.load("builtin").alignment.hide_neighbours
+    assert not model_info.load(model_info.RETIRED / "builtin-1").alignment.hide_neighbours
 
 
 @pytest.fixture

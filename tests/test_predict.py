@@ -175,9 +175,10 @@ from faceage_jax import AgeEstimator, cli
 from faceage_jax.commands import flags, predict
 from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.faces.align import Alignment
+from faceage_jax.scoring.correction import Correction
 from faceage_jax.stored import model_info
 
-model = dataclasses.replace(model_info.load("builtin"), alignment=Alignment("none"))
+model = dataclasses.replace(model_info.load("builtin"), alignment=Alignment("none"), correction=Correction())
 
 class BrightnessAsAge:
     def predict(self, faces):

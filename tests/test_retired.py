@@ -71,6 +71,29 @@ def test_a_run_from_other_weights_takes_no_stored_default(monkeypatch):
     assert config_in("default", *command("adapted"), monkeypatch).views == 2
 
 
+def test_a_default_command_does_not_adopt_a_run_that_named_the_earlier_builtin(monkeypatch):
+    Path("adapted").rename("runs/siglip-fourth-01234567")
+    monkeypatch.setattr(resolve, "make_plan", lambda *_: pytest.fail("It took the stored run for its own."))
+    assert resolve.Request(*command("default"), Path("data"))._in_default_workdir(0) is None
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["predict", "--model=zero-shot", "photo.jpg"],
+        ["evaluate", "--model=zero-shot", "--dataset=fourth"],
+        ["train", "--config=siglip:dataset=fourth,init=zero-shot", "--config.model.prior.hidden=0"],
+        ["train", "--config=siglip:dataset=fourth,size=nano,teacher=zero-shot"],
+    ],
+)
+def test_a_new_use_of_zero_shot_is_refused_with_the_remedy(arguments, faceage, monkeypatch):
+    monkeypatch.setenv("FACEAGE_DATA_DIR", "data")
+    status, out, err = faceage(*arguments)
+    assert (status, out) == (2, "")
+    assert "zero-shot is retired" in err
+    assert "Use builtin or large" in err
+
+
 def test_the_retired_models_are_whole():
     models = [model_info.load(path.parent) for path in model_info.RETIRED.glob("*/model.json")]
     assert len(models) == 2
@@ -89,6 +112,7 @@ def test_a_half_done_run_is_found_and_ends_as_it_would_have(name):
     named, overrides = command(name)
     run = faceage_jax.train(named, overrides=overrides, data_dir="data")
     assert run.metrics["resumed_from_step"] == 3
+    assert any("captions" in note for note in run.metrics["notes"]) == ("teacher" not in CHOICES[name])
     with open(f"expected/{name}.csv", newline="") as file:
         expected = {row["path"]: float(row["predicted_age"]) for row in csv.DictReader(file)}
     ours = {row["path"]: float(row["predicted_age"]) for row in predictions_of(run.workdir)}

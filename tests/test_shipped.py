@@ -1,7 +1,6 @@
-"""The two models inside the package. The tests on real photos download SigLIP."""
+"""The two models inside the package. The tests on real photos download SigLIP 2, and only long ones its large size."""
 
 import csv
-import json
 import shutil
 import types
 
@@ -11,17 +10,26 @@ from support import parts_of
 
 import faceage_jax
 from faceage_jax import AgeEstimator
-from faceage_jax.stored import model_info
+from faceage_jax.models.heads.prior import check_prior
+from faceage_jax.models.model import Architecture
+from faceage_jax.stored import migrations, model_info
 
 
-def test_they_are_small_and_state_their_terms():
-    assert sum(file.stat().st_size for folder in model_info.SHIPPED.values() for file in folder.iterdir()) < 3e6
-    (terms,) = json.loads((model_info.SHIPPED["builtin"] / "model.json").read_text())["run"]["terms"]
-    assert "NON-COMMERCIAL" in terms
-    assert terms in (model_info.SHIPPED["builtin"] / "README.md").read_text()
-    seen = json.loads((model_info.SHIPPED["zero-shot"] / "seen.json").read_text())
-    assert not seen["trained"]["photos"]
-    assert not seen["validated"]["likenesses"]
+def test_they_are_small():
+    assert sum(file.stat().st_size for folder in model_info.SHIPPED.values() for file in folder.iterdir()) <= 8e6
+
+
+@pytest.mark.parametrize(("name", "size"), [("builtin", "v2_base"), ("large", "v2_large")])
+def test_they_use_no_captions_and_state_their_terms(name, size):
+    model = model_info.load(name)
+    arrays = model_info.checked_arrays(model.locate(model_info.WEIGHTS), model.record["weights_sha256"])
+    architecture = Architecture.from_json(migrations.architecture(model.record["architecture"]))
+    assert architecture.backbone.size == size
+    assert "head.captions" not in arrays
+    check_prior(architecture.head, arrays)
+    assert model.alignment.hide_neighbours
+    assert "FairFace" in " ".join(model.terms)
+    assert [part for part in (*model.terms, "CC BY 4.0", "Apache-2.0", "research") if part not in model.card()] == []
 
 
 def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
@@ -35,17 +43,17 @@ def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
     (message,) = err.splitlines()
     assert status == 2
     assert out == ""
-    assert "google/siglip-base-patch16-224/resolve/" in message
+    assert "google/siglip2-base-patch16-224/resolve/" in message
     assert "FACEAGE_WEIGHTS" in message
 
 
 def test_a_folder_of_such_a_name_needs_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(model_info.SHIPPED["zero-shot"], "builtin")
-    assert model_info.load("./builtin").record["run"]["name"] == "zero-shot"
+    shutil.copytree(model_info.SHIPPED["large"], "builtin")
+    assert model_info.load("./builtin").record["run"]["name"] == "large"
 
 
-@pytest.mark.parametrize("name", ["builtin", pytest.param("zero-shot", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["builtin", pytest.param("large", marks=pytest.mark.long)])
 def test_they_tell_the_ages_of_real_faces(real_data, name):
     with (real_data / "aaf.csv").open() as file:
         rows = sorted((row for row in csv.DictReader(file) if row["split"] == "val"), key=lambda row: int(row["age"]))[
@@ -57,16 +65,12 @@ def test_they_tell_the_ages_of_real_faces(real_data, name):
 
 
 @pytest.mark.long
-def test_builtin_is_not_scored_on_what_it_trained_on(real_data, tmp_path):
-    # It trained on every photo of so rare an age.
-    lines = [
-        line
-        for line in (real_data / "utkface_holdout.csv").read_text().splitlines()
-        if ",99," in line or ",100," in line
-    ]
-    parts = {f"{real_data}/{line.split(',')[0]}": line.split(",")[-1] for line in lines}
-    (tmp_path / "oldest.csv").write_text("\n".join(["path,age", *(f"{path},99" for path in parts)]))
-    faceage_jax.prepare("csv", tmp_path / "oldest.csv", max_bad_percent=50)
-    scored = parts_of(faceage_jax.evaluate(dataset="oldest", workdir=tmp_path / "score").workdir)
+def test_builtin_is_not_scored_on_what_it_was_calibrated_on(real_data, tmp_path):
+    with (real_data / "aaf.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    parts = {str(real_data / row["path"]): row["split"] for row in rows[::80] if row["split"] != "train"}
+    (tmp_path / "some.csv").write_text("\n".join(["path,age", *(f"{path},30" for path in parts)]))
+    faceage_jax.prepare("csv", tmp_path / "some.csv", max_bad_percent=50)
+    scored = parts_of(faceage_jax.evaluate(dataset="some", workdir=tmp_path / "score").workdir)
     assert {parts[path] for path, part in scored.items() if part == "test"} == {"test"}
     assert "seen by the source model" in scored.values()

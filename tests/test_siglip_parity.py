@@ -34,7 +34,7 @@ def assert_same_features(size, res, path, peer):
 
 
 @pytest.mark.parametrize(
-    "size", ["base", *(pytest.param(v2, marks=pytest.mark.long) for v2 in ("v2_base", "v2_large"))]
+    "size", ["v2_base", *(pytest.param(size, marks=pytest.mark.long) for size in ("base", "v2_large"))]
 )
 def test_published_weights_give_the_same_features(size):
     published = SiglipSpec(size).published()

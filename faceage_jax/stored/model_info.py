@@ -29,7 +29,7 @@ FORMAT_VERSION = 3
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
 OOD_ARRAYS = "familiar.safetensors"
 METADATA_FILES = (RECORD, CARD, OOD_ARRAYS)  # All that prediction reads besides the weights. An export carries them.
-SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "zero-shot")}
+SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "large")}
 RETIRED = Path(__file__).parent / "retired"  # Earlier built-in models, which only stored runs use.
 
 
@@ -129,6 +129,11 @@ def checked_arrays(path: epath.Path, sha256: str) -> dict[str, np.ndarray]:
 def _locator(model: str) -> Callable[[str], epath.Path]:
     if is_export(model):
         raise UserError(f"{model} is an export, which can only predict. Name the model that it was exported from.")
+    if model == "zero-shot":
+        raise UserError(
+            "The model zero-shot is retired, because it read numbers in the picture. Use builtin or large. A stored "
+            "run that began with it still continues, if you repeat its command."
+        )
     path = buckets.path(model)
     for folder in (path / "model", path, *([path.parent] if path.name in (RECORD, WEIGHTS) else [])):
         if (folder / RECORD).exists():

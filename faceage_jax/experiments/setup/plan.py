@@ -31,6 +31,7 @@ from faceage_jax.experiments.setup.starting_point import StartingPoint
 from faceage_jax.inference.batched import host_pipeline, predict_rows
 from faceage_jax.inference.frozen import FrozenFeatures
 from faceage_jax.models import precision, registry
+from faceage_jax.models.heads.prior import PriorSpec
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Arrays, blank_model, frozen_names
 from faceage_jax.scoring.calibration import Calibration
@@ -169,6 +170,11 @@ class Plan:
     def notes(self) -> list[str]:
         """Lists the ways in which this run differs from what its config suggests."""
         notes = [note for note in (self.config.note, *self.known.notes) if note]
+        if isinstance(head := self.architecture.head, PriorSpec) and head.captions:
+            notes.append(
+                "This head compares the face with captions, like the model that it starts from, so a number in the "
+                "picture moves the age. A new run from builtin or large uses no captions."
+            )
         method = self.pipeline.alignment.method
         aligned_otherwise = any(model.alignment.method != method for model in self.sources)
         if aligned_otherwise and self.seen.trained.needs_same_alignment(self.dataset):
