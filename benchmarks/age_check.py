@@ -3,7 +3,7 @@
     python benchmarks/age_check.py aaf+aaf_teens wiki [--model=builtin] [--false_accepts=0.01] [--photos=DIR]...
 
 Each original photo goes through the detector and every check of `predict`. Only the network's output is that of the
-prepared face, so that cached features are used. Sets that are joined by `+` are pooled.
+prepared face, so that cached features are used. Sets that are joined by `+` are pooled. `aaf:4` takes every fourth row.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from faceage_jax import AgeEstimator
-from faceage_jax.data.dataset import Dataset, data_root
+from faceage_jax.data.dataset import data_root
 from faceage_jax.data.storage import open_dataset
 from faceage_jax.distribution import ModelOutput
 from faceage_jax.experiments.running.score_model import split_for
@@ -41,21 +41,25 @@ class Replay:
         return self.output.at([0] * len(faces))
 
 
-def decided(model: model_folder.SavedModel, dataset: Dataset, args: argparse.Namespace) -> Predictions:
-    """Returns the test predictions, with the columns `passed` and `reason`."""
-    rows, checks = split_for(model, dataset)[0]["test"], []
+def decided(model: model_folder.SavedModel, named: str, args: argparse.Namespace) -> Predictions:
+    """Returns the test predictions, with the columns `passed`, `reason` and `trusted` (no doubt or skip)."""
+    name, _, stride = named.partition(":")
+    dataset = open_dataset(name, data_root(args.data_dir))
+    rows, checks, trusted = split_for(model, dataset)[0]["test"], [], []
+    rows = rows[rows % int(stride or 1) == 0]
     output = RowPredictor(model, dataset)(rows)
     replay: Any = Replay()
     estimator = AgeEstimator(dataclasses.replace(model, correction=Correction()), backend=replay)  # It is corrected.
     for place, row in enumerate(rows):
         paths = [folder / dataset.rows[row].path for folder in args.photos or [Path()]]
         photo, replay.output = next(filter(Path.exists, paths), paths[0]), output.at([place])
-        check = estimator.predict(photo, age_check=ADULT, false_accepts=args.false_accepts).age_check
-        assert check is not None
-        checks.append(check)
+        faces = estimator.predict(photo, age_check=ADULT, false_accepts=args.false_accepts)
+        assert faces.age_check is not None
+        checks.append(faces.age_check)
+        trusted.append(bool(faces) and faces[0].calibrated)
     predictions = Predictions.of(dataset, rows, output.estimate, model.calibration, model.scale, 0)
     more = {"passed": np.array(list(map(bool, checks))), "reason": np.array([check.reason for check in checks])}
-    return dataclasses.replace(predictions, columns=predictions.columns | more)
+    return dataclasses.replace(predictions, columns=predictions.columns | more | {"trusted": np.array(trusted)})
 
 
 def cell(rate: dict[str, Any]) -> str:
@@ -79,19 +83,22 @@ def show(name: str, predictions: Predictions) -> None:
         print(f"- {count}: {reason}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("datasets", nargs="+")
     parser.add_argument("--model", default="builtin")
     parser.add_argument("--false_accepts", type=float, default=FALSE_ACCEPTS)
     parser.add_argument("--photos", type=Path, action="append", help="A folder that the tables' paths are relative to.")
     parser.add_argument("--data_dir")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = arguments(__doc__)
     model = model_folder.load(args.model)
     print(model.calibration.challenge(ADULT, args.false_accepts))
     for names in args.datasets:
-        datasets = [open_dataset(name, data_root(args.data_dir)) for name in names.split("+")]
-        show(names, Predictions.pooled([decided(model, dataset, args) for dataset in datasets]))
+        show(names, Predictions.pooled([decided(model, name, args) for name in names.split("+")]))
 
 
 if __name__ == "__main__":

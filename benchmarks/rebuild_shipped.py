@@ -1,191 +1,159 @@
 """Builds the two models inside the package anew.
 
-    python benchmarks/rebuild_shipped.py [--data_dir=DIR] [--out=faceage_jax/stored/shipped] [--only_age_check]
+    python benchmarks/rebuild_shipped.py [--models builtin large] [--data_dir=DIR] [--out=faceage_jax/stored/shipped]
 
-It needs the `bench` extra, and three sets from splits.py: `utkface_holdout`, `aaf` and `aaf_teens`. Only the first
-one's training part is trained on. The validation parts of the first two set the intervals, and those of the last two
-set the age check. No test part is read.
+It needs the `bench` extra, and four sets from splits.py. The weights are fitted to `fairface_sample`. The validation
+parts of `aaf`, `aaf_teens` and `wiki` set the bias correction, the intervals and the age check. No test part is read.
+The features are cached, so the script continues where it was stopped.
 """
 
 import argparse
-import collections
 import dataclasses
 import logging
-import tempfile
-from typing import Any
+import os
+from typing import NamedTuple
 
 import numpy as np
-import torch
-import transformers
+import shipped_captions
+import shipped_fit
+import shipped_views
 from etils import epath
-from jaxtyping import Float
+from shipped_fit import Recipe
 
 from faceage_jax import distribution
-from faceage_jax.ages import OLDEST, AgeScale
+from faceage_jax.ages import AgeScale
 from faceage_jax.data.dataset import Dataset, data_root
-from faceage_jax.data.leakage.seen import Seen
-from faceage_jax.data.protocols import Split
+from faceage_jax.data.leakage.seen import Fingerprints, Seen
+from faceage_jax.data.protocols import Indices
 from faceage_jax.data.storage import open_dataset
+from faceage_jax.distribution import ModelOutput
 from faceage_jax.experiments.running import ood_check
-from faceage_jax.experiments.setup.load_config import load_config
-from faceage_jax.experiments.setup.plan import Plan, make_plan
+from faceage_jax.experiments.setup.starting_point import StartingPoint
 from faceage_jax.faces.quality import Quality
 from faceage_jax.inference.batched import RowPredictor
-from faceage_jax.io import files
-from faceage_jax.io.hub import Published
+from faceage_jax.inference.frozen import FrozenFeatures
+from faceage_jax.models.backbones.siglip import SIZES, SiglipSpec
+from faceage_jax.models.heads.prior import PriorSpec, normalised
+from faceage_jax.models.interface import Compute
+from faceage_jax.models.model import Architecture
 from faceage_jax.runtime import xla
-from faceage_jax.scoring.calibration import Calibration
-from faceage_jax.scoring.challenge import count_estimates
-from faceage_jax.scoring.out_of_distribution import TAIL, OodFeatures, OodRecord
-from faceage_jax.stored import model_folder, results
+from faceage_jax.scoring.calibration import ADULT, Calibration
+from faceage_jax.scoring.correction import Correction
+from faceage_jax.scoring.out_of_distribution import OodFeatures, OodRecord
+from faceage_jax.stored import feature_cache, model_folder, results
 from faceage_jax.stored.model_folder import SavedModel
-from faceage_jax.stored.model_info import FORMAT_VERSION, RECORD, SEEN, SHIPPED
-from faceage_jax.training import loop
+from faceage_jax.stored.model_info import FORMAT_VERSION, SHIPPED
 
-PROMPTS = ("face of a {}-year-old.", "a portrait of a person, age {}.")
-PHOTOS_OF_AN_AGE = 17  # So that UTKFace's peak at 26 does not draw teenagers up.
-RECIPE = {
-    "model": {
-        "median": False,
-        "prior": dict(hidden=0, dropout=0.2, sigma_growth=0.1, minors_weight=5, middle_weight=3),
-    },
-    "optimizer": {"learning_rate": 3e-4, "weight_decay": 20},
-    "epochs": 26,
+
+class Build(NamedTuple):
+    size: str
+    photos: int  # Of FairFace.
+    edited: int  # How many of them also have an edited view.
+    strides: dict[str, int]  # Calibration takes every nth validation photo of each of these sets.
+    recipe: Recipe
+
+
+BUILDS = {
+    "builtin": Build("v2_base", 2000, 1000, {"aaf": 1, "aaf_teens": 1, "wiki": 1}, Recipe()),
+    "large": Build("v2_large", 640, 208, {"aaf": 3, "aaf_teens": 1, "wiki": 3}, Recipe()),
 }
-_OLDEST_PROMPT = 100  # Larger numbers match faces of any age.
-_TOKENS = 64  # The text tower answers from its last token, so it needs the padding that it was trained with.
-_BASE = "The frozen tower is Google's SigLIP (Apache-2.0)."
-_CHOSEN = "Its settings and interval widths were chosen on the validation parts of UTKFace and All-Age-Faces."
-NOTES = {
-    "zero-shot": [
-        "No weight is fitted to face data: the head holds SigLIP's embeddings of a caption for each age.",
-        _CHOSEN,
-        _BASE,
-    ],
-    "builtin": [_CHOSEN, _BASE],
-}
-TERMS = ["NON-COMMERCIAL: it has learnt from UTKFace (Zhang, Song and Qi), whose terms allow only such research."]
+CORRECTED = (6.0, 90.0)  # Few calibration photos have an estimate outside this range.
+MINORS_WEIGHT = 2  # In the bias correction. Most calibration photos show adults.
+TERMS = [
+    "The encoder is Google's SigLIP 2 (Apache-2.0).",
+    "The weights of the built-in head were fitted only to FairFace (Karkkainen and Joo; CC BY 4.0), so credit it.",
+    "The built-in calibration was measured on research-only photos: All-Age-Faces (Cheng et al.; no licence is stated) "
+    "and IMDB-WIKI (Rothe, Timofte and Van Gool; academic research).",
+]
+NOTES = [
+    "The calibration is the bias correction, the intervals, the age check and the out-of-distribution check.",
+    "The settings were chosen on the calibration photos, and on the odd-numbered people of FG-NET.",
+]
 
 
-def captions(published: Published) -> Float[np.ndarray, "embedding ages"]:
-    """A unit column for each age: the mean direction of its prompts."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(published.repo, revision=published.revision)
-    tower = transformers.SiglipTextModel.from_pretrained(published.repo, revision=published.revision).eval()
-    total = 0
-    for prompt in PROMPTS:
-        texts = [prompt.format(age) for age in range(_OLDEST_PROMPT + 1)]
-        tokens = tokenizer(texts, padding="max_length", max_length=_TOKENS, return_tensors="pt").input_ids
-        with torch.no_grad():
-            total += torch.nn.functional.normalize(tower(tokens).pooler_output)
-    return torch.nn.functional.normalize(total).numpy().T[:, np.arange(OLDEST + 1).clip(0, _OLDEST_PROMPT)]
+def fitted(build: Build, fairface: Dataset, rows: Indices) -> SavedModel:
+    res, head = SIZES[build.size].res, PriorSpec(hidden=0, captions=False)
+    architecture = Architecture(SiglipSpec(build.size), head, res, median=True, train_blocks=0)
+    start, alignment = StartingPoint("pretrained", architecture, seed=0), fairface.description.alignment
+    assert start.base
+    views = shipped_views.Edited(fairface, alignment, res, batch=1)
+    frozen = FrozenFeatures(architecture, start.arrays, Compute(), views, feature_cache.default_folder())
 
+    def features(own: Indices, view: int) -> shipped_fit.Features:
+        frozen.fill(own, views=view + 1)
+        assert (read := frozen.pipeline.features)
+        return np.asarray(normalised(np.array([read(row, view) for row in own.tolist()])), float)
 
-def balanced(plan: Plan) -> Split:
-    parts, taken = plan.split(0).parts.copy(), collections.Counter[float | None]()
-    for index, row in enumerate(plan.dataset.rows):
-        taken[row.age] += parts[index] == "train"
-        if parts[index] != "train" or taken[row.age] > PHOTOS_OF_AN_AGE:
-            parts[index] = "unused"
-    return Split(parts)
-
-
-def validation_part(dataset: Dataset) -> Split:
-    return Split(
-        np.array(["val" if row.part == "val" and row.face_found else "unused" for row in dataset.rows], object)
+    clean, edited = features(rows, 0), features(rows[: build.edited], 1)
+    ages, prints = (
+        shipped_captions.embedded(start.base.published, texts)
+        for texts in (shipped_fit.AGE_CAPTIONS, shipped_fit.PRINT_CAPTIONS)
+    )
+    targets = shipped_fit.soft_targets(clean, ages, fairface.labels[rows], build.recipe)
+    prior = shipped_fit.age_weights(clean, edited, targets, build.recipe)
+    prior |= shipped_fit.print_weights(clean, prints, build.recipe)
+    arrays = start.arrays | {f"head.prior.{name}": array.astype(np.float32) for name, array in prior.items()}
+    record = {"format_version": FORMAT_VERSION}
+    return SavedModel(
+        alignment, Calibration(), record=record, architecture=architecture, arrays=arrays, base=start.base
     )
 
 
-def calibrated(model: SavedModel, sets: list[Dataset], with_clouds: bool) -> SavedModel:
-    """On both sets together, and with intervals as wide as the harder one needs."""
-    evidence, familiar = [], []
-    for dataset in sets:
-        rows = validation_part(dataset)["val"]
-        estimate, embeddings = RowPredictor(model, dataset)(rows)
-        record = ood_check.record(dataset, rows, embeddings, np.arange(len(dataset.rows)))
-        familiar.append((record, ood_check.measured(dataset, rows, embeddings)[0]))
-        print(f"{dataset.name}, validation: MAE {np.abs(estimate.age - dataset.labels[rows, 0]).mean():.2f}")
-        evidence.append((np.array(distribution.spread(estimate, AgeScale())).T, dataset.labels[rows]))
+def calibrated(model: SavedModel, sets: list[tuple[Dataset, Indices]]) -> SavedModel:
+    outputs = [RowPredictor(model, dataset)(rows) for dataset, rows in sets]
+    estimate, scale = ModelOutput.joined(outputs).estimate, AgeScale()
+    labels = np.concatenate([dataset.labels[rows] for dataset, rows in sets])
+    ages, people = labels[:, 0], np.arange(len(labels))
 
-    def fit(spreads: np.ndarray, labels: np.ndarray) -> Calibration:
-        return Calibration.fit(distribution.Spread(*spreads.T), labels, np.arange(len(labels)), AgeScale())
+    weighted = np.repeat(people, np.where(ages < ADULT, MINORS_WEIGHT, 1))
+    correction = Correction.fit(estimate.age[weighted], ages[weighted], np.arange(len(weighted)), (CORRECTED,))
+    calibration = Calibration.fit(distribution.spread(correction(estimate, scale), scale), labels, people, scale)
 
-    together = fit(*(np.concatenate(parts) for parts in zip(*evidence, strict=True)))
-    widest = max(fit(*own).stretch for own in evidence)
-    calibration = dataclasses.replace(together, stretch=widest)
-    return dataclasses.replace(model, calibration=calibration, ood=ood_accepts_all(familiar, with_clouds))
+    measured = [ood_check.measured(*own, output.embedding) for own, output in zip(sets, outputs, strict=True)]
+    features = OodFeatures(*map(np.concatenate, zip(*(own for own, _ in measured), strict=True)))
+    qualities: list[Quality] = [quality for _, own in measured for quality in own]
+    ood = OodRecord.fit(features, qualities, people)
+    return dataclasses.replace(model, correction=correction, calibration=calibration, ood=ood)
 
 
-def ood_accepts_all(sets: list[tuple[OodRecord, OodFeatures]], with_clouds: bool) -> OodRecord:
-    """The clouds are of the first set alone, and reach far enough for each. The others give only limits."""
-    (first, _), *others = sets
-    usual, poor = (Quality(*np.min([getattr(own, name) for own, _ in sets], 0).tolist()) for name in ("usual", "poor"))
-    gaussians = []
-    for kind, gaussian in enumerate(first.gaussians if with_clouds else ()):
-        reaches = [np.quantile(gaussian.distances(looks[kind]), [1 - TAIL]) for _, looks in others]
-        gaussians.append(gaussian._replace(threshold=np.max([gaussian.threshold, *reaches], axis=0)))
-    return OodRecord(usual, poor, tuple(gaussians))
-
-
-def publish(folder: epath.Path, plan: Plan, arrays: Any, seen: Seen, sets: list[Dataset], run: dict[str, Any]) -> None:
-    parts: Any = {"architecture": plan.architecture, "arrays": arrays, "base": plan.start.base}
-    model = SavedModel(plan.pipeline.alignment, Calibration(), record={"format_version": FORMAT_VERSION}, **parts)
-    model = calibrated(model, sets, bool(seen.trained.photos))
-    run = plan.description() | run | {"name": folder.name, "calibrated_on": "UTKFace and All-Age-Faces"}
-    model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES[folder.name]))
-
-
-def build(out: epath.Path, root: epath.Path) -> None:
-    sets = [open_dataset(name, root) for name in ("utkface_holdout", "aaf")]
-
-    plan = make_plan(load_config("siglip:dataset=utkface_holdout,init=pretrained,head=prior", RECIPE), root)
-    assert plan.start.base
-    arrays = plan.start.arrays | {"head.captions": captions(plan.start.base.published)}
-    seen = Seen()
-    for dataset in sets:
-        seen = seen.plus(dataset, validation_part(dataset))
-    publish(out / "zero-shot", plan, arrays, files_only(seen), sets, {"dataset": "no face data", "epochs": 0})
-
-    plan = make_plan(load_config("siglip:dataset=utkface_holdout", RECIPE | {"init": out / "zero-shot"}), root)
-    assert plan.frozen
-    plan.frozen.fill((split := balanced(plan))["train"])
-    with tempfile.TemporaryDirectory() as workdir:
-        arrays = plan.start.arrays | loop.fit(plan.job(split), epath.Path(workdir), None).weights.merged()
-    run = {"dataset": f"{len(split['train']):,} photos of UTKFace", "init": "zero-shot", "terms": TERMS}
-    publish(out / "builtin", plan, arrays, seen.plus(plan.dataset, split), sets, run)
-
-
-def fit_age_check(folder: epath.Path, sets: list[Dataset]) -> None:
-    """Stores a model's estimates on portraits. UTKFace is left out, since a model estimated its labels."""
-    model, estimates, ages, added = model_folder.load(folder), [], [], Seen()
-    for dataset in sets:
-        rows = (split := validation_part(dataset))["val"]
-        estimates += RowPredictor(model, dataset)(rows).estimate.age.tolist()
-        ages += dataset.labels[rows, 0].tolist()
-        added = added.plus(dataset, split)
-    counts = count_estimates(np.array(estimates), np.array(ages), np.arange(len(ages)))
-    record = files.read_json(folder / RECORD)
-    record["calibration"] |= {"estimates_by_age": counts, "challenge_ages": {}}
-    files.write_json(folder / RECORD, record)
-    files.write_json(folder / SEEN, (model.seen() | files_only(added)).to_json())
-
-
-def files_only(seen: Seen) -> Seen:
-    """Leaves out everything that is computed from a face."""
-    return Seen(validated=dataclasses.replace(seen.validated, hashes={}))
+def rebuild(name: str, folder: epath.Path, root: epath.Path) -> None:
+    build, fairface = BUILDS[name], open_dataset("fairface_sample", root)
+    trained, sets, validated = shipped_views.in_order(fairface)[: build.photos], [], Fingerprints()
+    for set_name, stride in build.strides.items():
+        dataset = open_dataset(set_name, root)
+        rows = np.flatnonzero([row.part == "val" and row.face_found for row in dataset.rows])
+        sets.append((dataset, rows[::stride]))
+        # All of them chose the settings. Perceptual hashes would be data about research-only faces.
+        validated |= dataclasses.replace(Fingerprints.of(dataset, rows), hashes={})
+    model = calibrated(fitted(build, fairface, trained), sets)
+    run = {
+        "name": name,
+        "model": str(model.architecture),
+        "init": model.base and model.base.published.repo,
+        "dataset": f"{len(trained):,} photos of FairFace",
+        "synthetic": False,
+        "recipe": "built-in",
+        "epochs": 0,
+        "seed": 0,
+        "dtype": "float32",
+        "accumulate": 1,
+        "terms": TERMS,
+        "calibrated_on": "All-Age-Faces and IMDB-WIKI",
+    }
+    seen = Seen(Fingerprints.of(fairface, trained), validated)
+    model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=BUILDS, default=list(BUILDS))
     parser.add_argument("--data_dir")
     parser.add_argument("--out", type=epath.Path, default=SHIPPED["builtin"].parent)
-    parser.add_argument("--only_age_check", action="store_true", help="keep the weights and the intervals")
     args = parser.parse_args()
     logging.getLogger("faceage_jax").setLevel(logging.INFO)
-    root, out = data_root(args.data_dir), epath.Path(args.out).resolve()
-    if not args.only_age_check:
-        build(out, root)
-    for name in SHIPPED:
-        fit_age_check(out / name, [open_dataset(portraits, root) for portraits in ("aaf", "aaf_teens")])
+    os.environ["FACEAGE_PRECISION"] = "float32"  # The models must not depend on the CPU.
+    for name in args.models:
+        rebuild(name, epath.Path(args.out).resolve() / name, data_root(args.data_dir))
 
 
 if __name__ == "__main__":

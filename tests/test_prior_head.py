@@ -34,11 +34,13 @@ def test_a_new_head_answers_from_its_fitted_prior():
     head, features = fitted_head(AgeScale()), normal(9, 3, 8)
     prior = {name: np.asarray(array[...], float) for name, array in nnx.state(head.prior).items()}
     x = np.hstack([half / np.sqrt(np.square(half).mean(1, keepdims=True)) for half in np.hsplit(features, 2)])
-    units = x @ prior["hidden"] + prior["hidden_bias"]
-    heights = x @ prior["linear"] + (units * scipy.stats.norm.cdf(units)) @ prior["output"]
+    heights = x @ prior["linear"]
     centres, spacing = np.linspace(2**0.5, 102**0.5, 32, retstep=True)
     curves = np.exp(-0.5 * ((np.sqrt(np.minimum(np.arange(123), 100) + 2) - centres[:, None]) / spacing) ** 2)
-    np.testing.assert_allclose(head(features, None), heights @ curves + prior["bias"], atol=2e-3)
+    modern = heights @ curves + prior["bias"]
+    old_print = (1 - prior["print_flattening"]) * modern + prior["print_bias"]
+    share = scipy.special.expit(x @ prior["print_probe"] - prior["print_threshold"])
+    np.testing.assert_allclose(head(features, None), (1 - share) * modern + share * old_print, atol=2e-3)
 
 
 def test_weight_decay_leads_back_to_the_prior():

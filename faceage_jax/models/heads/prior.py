@@ -24,9 +24,8 @@ from faceage_jax.models.registry import register
 # The weights cover all of these ages whatever the scale, so any head can start from any other.
 _AGES = np.arange(OLDEST + 1, dtype=np.float32)[None]
 _TEMPERATURE = 117.0  # SigLIP's own.
-_RARITY = 0.3 * np.maximum(_AGES - 90, 0)  # Captions don't know how few people live that long.
-_BROAD, _FINE = 6, 32  # The numbers of curves over the ages that are summed.
-_PRIOR_UNITS = 128
+RARITY = 0.3 * np.maximum(_AGES - 90, 0)  # Captions don't know how few people live that long.
+_BROAD, FINE = 6, 32  # The numbers of curves over the ages that are summed.
 
 
 @register("prior")
@@ -51,18 +50,23 @@ class PriorSpec(HeadSpec):
 
 
 class FittedPrior(nnx.Module):
-    """A small network from features to logits. benchmarks/rebuild_shipped.py fits it, and `init` brings it."""
+    """Maps features to logits. benchmarks/rebuild_shipped.py fits it, and `init` brings it.
+
+    People look older in old prints. A linear probe recognises those, and makes their distribution wider and younger.
+    """
 
     def __init__(self, width: int) -> None:
-        self.linear = nnx.Variable(jnp.zeros((width, _FINE)))
-        self.hidden = nnx.Variable(jnp.zeros((width, _PRIOR_UNITS)))
-        self.hidden_bias = nnx.Variable(jnp.zeros(_PRIOR_UNITS))
-        self.output = nnx.Variable(jnp.zeros((_PRIOR_UNITS, _FINE)))
+        self.linear = nnx.Variable(jnp.zeros((width, FINE)))
         self.bias = nnx.Variable(jnp.zeros(OLDEST + 1))
+        self.print_probe = nnx.Variable(jnp.zeros((width, 1)))
+        self.print_threshold = nnx.Variable(jnp.zeros(1))
+        self.print_flattening = nnx.Variable(jnp.zeros(1))
+        self.print_bias = nnx.Variable(jnp.zeros(OLDEST + 1))
 
     def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch ages"]:
-        units = gelu(x @ self.hidden[...] + self.hidden_bias[...][None])
-        return (x @ self.linear[...] + units @ self.output[...]) @ _bumps(_FINE) + self.bias[...][None]
+        logits = x @ self.linear[...] @ bumps(FINE) + self.bias[...][None]
+        is_print = jax.nn.sigmoid(x @ self.print_probe[...] - self.print_threshold[...][None])
+        return logits + is_print * (self.print_bias[...][None] - self.print_flattening[...][None] * logits)
 
 
 class PriorHead(Head):
@@ -75,18 +79,18 @@ class PriorHead(Head):
         self.broad = Dense(width, _BROAD, "float32", rngs, std=0)
         if spec.hidden:
             self.hidden = Dense(width, spec.hidden, "float32", rngs)
-            self.fine = Dense(spec.hidden, _FINE, "float32", rngs, std=0)
+            self.fine = Dense(spec.hidden, FINE, "float32", rngs, std=0)
 
     def __call__(self, features: Float[Array, "batch width"], keys: Keys) -> Outputs:
         x = normalised(features)
         if self.spec.captions:  # The first half of the features is SigLIP's embedding.
-            logits = _TEMPERATURE * _unit_halves(features)[:, 0] @ self.captions[...] - _RARITY
+            logits = _TEMPERATURE * _unit_halves(features)[:, 0] @ self.captions[...] - RARITY
         else:
             logits = self.prior(x)
         x = dropout(x, self.spec.dropout, keys)
-        logits += self.broad(x) @ _bumps(_BROAD)
+        logits += self.broad(x) @ bumps(_BROAD)
         if self.spec.hidden:
-            logits += self.fine(gelu(self.hidden(x))) @ _bumps(_FINE)
+            logits += self.fine(gelu(self.hidden(x))) @ bumps(FINE)
         if self.scale.groups:
             ranges = group_ranges(self.scale.groups).round().astype(int).clip(0, OLDEST)
             return jnp.stack([jax.nn.logsumexp(logits[:, low : high + 1], -1) for low, high in ranges], -1)
@@ -135,7 +139,7 @@ def _unit_halves(features: Float[Array, "batch width"]) -> Float[Array, "batch 2
     return halves * jax.lax.rsqrt(jnp.square(halves).sum(-1, keepdims=True) + 1e-12)
 
 
-def _bumps(count: int) -> Float[np.ndarray, "count ages"]:
+def bumps(count: int) -> Float[np.ndarray, "count ages"]:
     """Returns Gaussians spaced evenly in the square root of age, since faces change fastest in childhood."""
     place = np.sqrt(_AGES.clip(0, 100) + 2)
     centres, spacing = np.linspace(place.min(), place.max(), count, retstep=True)
