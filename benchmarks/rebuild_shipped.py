@@ -50,15 +50,15 @@ class Build(NamedTuple):
     photos: int  # Of FairFace.
     edited: int  # How many of them also have an edited view.
     strides: dict[str, int]  # Calibration takes every nth validation photo of each of these sets.
+    minors_weight: int  # In the bias correction. Most photos of the whole sets show adults.
     recipe: Recipe
 
 
 BUILDS = {
-    "builtin": Build("v2_base", 2000, 1000, {"aaf": 1, "aaf_teens": 1, "wiki": 1}, Recipe()),
-    "large": Build("v2_large", 640, 208, {"aaf": 3, "aaf_teens": 1, "wiki": 3}, Recipe()),
+    "builtin": Build("v2_base", 2000, 1000, {"aaf": 1, "aaf_teens": 1, "wiki": 1}, 2, Recipe()),
+    "large": Build("v2_large", 640, 208, {"aaf": 3, "aaf_teens": 1, "wiki": 3}, 1, Recipe(0.3, invariance=0.3)),
 }
 CORRECTED = (6.0, 90.0)  # Few calibration photos have an estimate outside this range.
-MINORS_WEIGHT = 2  # In the bias correction. Most calibration photos show adults.
 TERMS = [
     "The encoder is Google's SigLIP 2 (Apache-2.0).",
     "The weights of the built-in head were fitted only to FairFace (Karkkainen and Joo; CC BY 4.0), so credit it.",
@@ -81,7 +81,8 @@ def fitted(build: Build, fairface: Dataset, rows: Indices) -> SavedModel:
 
     def features(own: Indices, view: int) -> shipped_fit.Features:
         frozen.fill(own, views=view + 1)
-        assert (read := frozen.pipeline.features)
+        read = frozen.pipeline.features
+        assert read
         return np.asarray(normalised(np.array([read(row, view) for row in own.tolist()])), float)
 
     clean, edited = features(rows, 0), features(rows[: build.edited], 1)
@@ -99,20 +100,23 @@ def fitted(build: Build, fairface: Dataset, rows: Indices) -> SavedModel:
     )
 
 
-def calibrated(model: SavedModel, sets: list[tuple[Dataset, Indices]]) -> SavedModel:
+def calibrated(model: SavedModel, sets: list[tuple[Dataset, Indices]], minors_weight: int) -> SavedModel:
     outputs = [RowPredictor(model, dataset)(rows) for dataset, rows in sets]
     estimate, scale = ModelOutput.joined(outputs).estimate, AgeScale()
     labels = np.concatenate([dataset.labels[rows] for dataset, rows in sets])
     ages, people = labels[:, 0], np.arange(len(labels))
 
-    weighted = np.repeat(people, np.where(ages < ADULT, MINORS_WEIGHT, 1))
+    weighted = np.repeat(people, np.where(ages < ADULT, minors_weight, 1))
     correction = Correction.fit(estimate.age[weighted], ages[weighted], np.arange(len(weighted)), (CORRECTED,))
     calibration = Calibration.fit(distribution.spread(correction(estimate, scale), scale), labels, people, scale)
 
     measured = [ood_check.measured(*own, output.embedding) for own, output in zip(sets, outputs, strict=True)]
     features = OodFeatures(*map(np.concatenate, zip(*(own for own, _ in measured), strict=True)))
-    qualities: list[Quality] = [quality for _, own in measured for quality in own]
-    ood = OodRecord.fit(features, qualities, people)
+    ood = OodRecord.fit(features, [quality for _, own in measured for quality in own], people)
+    # A face is poor only if it would be so in each of the sets.
+    each = [OodRecord.fit(*own, np.arange(len(own[1]))) for own in measured]
+    usual, poor = (Quality(*np.min([getattr(own, name) for own in each], 0).tolist()) for name in ("usual", "poor"))
+    ood = dataclasses.replace(ood, usual=usual, poor=poor)
     return dataclasses.replace(model, correction=correction, calibration=calibration, ood=ood)
 
 
@@ -125,7 +129,7 @@ def rebuild(name: str, folder: epath.Path, root: epath.Path) -> None:
         sets.append((dataset, rows[::stride]))
         # All of them chose the settings. Perceptual hashes would be data about research-only faces.
         validated |= dataclasses.replace(Fingerprints.of(dataset, rows), hashes={})
-    model = calibrated(fitted(build, fairface, trained), sets)
+    model = calibrated(fitted(build, fairface, trained), sets, build.minors_weight)
     run = {
         "name": name,
         "model": str(model.architecture),
