@@ -20,7 +20,8 @@ def in_order(dataset: Dataset) -> Indices:
     """Returns the training rows, sharpest first, so that the first rows have the same mix of ages as all rows."""
     rows = np.flatnonzero([row.part == "train" for row in dataset.rows])
     faces, ranges, places = FaceSource(dataset.shards), dataset.labels[rows, 0], np.zeros(len(rows))
-    detail, light = np.array([Quality.of(faces[row]) for row in rows]).T
+    qualities = np.array([Quality.of(faces[row]) for row in rows.tolist()])
+    detail, light = qualities.T
     detail *= light.clip(max=150)  # In a dark photo, noise counts as detail.
     for own in (ranges == low for low in np.unique(ranges)):
         places[own] = ((-detail[own]).argsort().argsort() + 0.5) / own.sum()
@@ -34,7 +35,7 @@ def unframed(picture: Rgb) -> Rgb:
     cv2.fillConvexPoly(outline, cv2.convexHull(cv2.findNonZero((picture.max(-1) > 12).astype(np.uint8))), 1)
     inside = cv2.GaussianBlur(cv2.erode(outline, np.ones((9, 9))).astype(np.float32), (0, 0), 1.5)[..., None]
     layers = cv2.resize(np.dstack([filled * inside, inside]), (32, 32), interpolation=cv2.INTER_AREA)
-    spread = sum(cv2.GaussianBlur(layers, (0, 0), sigma) / sigma**4 for sigma in (1, 3, 9))
+    spread = np.sum([cv2.GaussianBlur(layers, (0, 0), sigma) / sigma**4 for sigma in (1, 3, 9)], axis=0)
     around = cv2.resize(spread[..., :3] / (spread[..., 3:] + 1e-12), (side, side), interpolation=cv2.INTER_CUBIC)
     return (filled * inside + around * (1 - inside)).clip(0, 255).round().astype(np.uint8)
 
@@ -59,7 +60,7 @@ def saved_again(picture: Rgb, random: Generator) -> Rgb:
     artefacts = augment.compressed(photo, random, (60, 92)).astype(np.float32) - photo
     changed = (picture + cv2.resize(artefacts, (side, side))).clip(0, 255).round().astype(np.uint8)
     warp = cv2.getRotationMatrix2D((side / 2, side / 2), random.normal(0, 0.4), random.normal(1, 0.006))
-    warp[:, 2] += random.normal(0, side / 300, 2)
+    warp[:, 2] = warp[:, 2] + random.normal(0, side / 300, 2)
     return cv2.warpAffine(changed, warp, (side, side), flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
 
 

@@ -6,6 +6,7 @@ import types
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 from support import parts_of
 
 import faceage_jax
@@ -62,6 +63,23 @@ def test_they_tell_the_ages_of_real_faces(real_data, name):
     results = AgeEstimator.load(name).predict_many([real_data / row["path"] for row in rows])
     ages, true = np.array([faces[0].age for _, faces, _ in results]), np.array([int(row["age"]) for row in rows])
     assert np.abs(ages - true).mean() < 0.7 * np.abs(true - np.median(true)).mean()
+
+
+def test_a_number_in_the_picture_does_not_set_the_age(real_data):
+    """The earlier `builtin` added about 10 years for such a number."""
+    with (real_data / "aaf_teens.csv").open() as file:
+        paths = [real_data / row["path"] for row in csv.DictReader(file) if row["split"] == "val"][:5]
+    estimator, shifts = AgeEstimator.load(), []
+    for path in paths:
+        x, y, width, height = estimator.predict(path)[0].box
+        ages = []
+        for text in ("GO", "45"):
+            draw = ImageDraw.Draw(picture := Image.open(path).convert("RGB"))
+            draw.rectangle((x, y - height / 4, x + width, y + height / 5), "navy")
+            draw.text((x + width / 2, y + height / 15), text, "white", ImageFont.load_default(width / 4), "mm")
+            ages.append(estimator.predict(picture)[0].age)
+        shifts.append(ages[1] - ages[0])
+    assert np.abs(shifts).mean() < 2
 
 
 @pytest.mark.long
