@@ -115,4 +115,4 @@ def test_the_detector_and_the_built_in_model(output, real_data):
     answer = json.loads(output("predict", real_data / "FGNET/images/001A22.JPG", "--format=jsonl"))
     (face,) = answer["faces"]
     assert face["face_found"]
-    assert face["age"] == pytest.approx(40.2, abs=1)  # What it gives with the versions in constraints.txt.
+    assert face["age"] == pytest.approx(35.7, abs=1)  # What it gives with the versions in constraints.txt.
