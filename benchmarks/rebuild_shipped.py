@@ -13,6 +13,7 @@ import logging
 import os
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import shipped_captions
 import shipped_fit
@@ -83,7 +84,7 @@ def fitted(build: Build, fairface: Dataset, rows: Indices) -> SavedModel:
         frozen.fill(own, views=view + 1)
         read = frozen.pipeline.features
         assert read
-        return np.asarray(normalised(np.array([read(row, view) for row in own.tolist()])), float)
+        return np.asarray(normalised(jnp.asarray(np.stack([read(row, view) for row in own.tolist()]))), float)
 
     clean, edited = features(rows, 0), features(rows[: build.edited], 1)
     ages, prints = (
