@@ -93,7 +93,7 @@ def fitted(build: Build, fairface: Dataset, rows: Indices) -> SavedModel:
     )
     targets = shipped_fit.soft_targets(clean, ages, fairface.labels[rows], build.recipe)
     prior = shipped_fit.age_weights(clean, edited, targets, build.recipe)
-    prior |= shipped_fit.print_weights(clean, prints, build.recipe)
+    prior |= shipped_fit.print_weights(clean, prints)
     arrays = start.arrays | {f"head.prior.{name}": array.astype(np.float32) for name, array in prior.items()}
     record = {"format_version": FORMAT_VERSION}
     return SavedModel(

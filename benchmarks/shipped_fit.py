@@ -18,6 +18,8 @@ _TEMPERATURE = 112.0  # About SigLIP 2's own.
 _BIAS_CURVES = 10
 _DEGREE, _DAMPING = 8, 0.7  # Of the polynomials over the ages. Each degree's weights are so much smaller than the last.
 _PRINT_SHARE = 0.02  # The share of FairFace that counts as old prints.
+_PRINT_SHIFT, _PRINT_GROWN_UP = 0.35, 25  # An old print adds this share of the apparent age, up to that age.
+_PRINT_SPREAD = 0.8  # Times the square root of the age.
 
 type Features = Float[np.ndarray, "faces width"]  # Normalised as the head does it.
 type Table = Float[np.ndarray, "faces ages"]
@@ -29,8 +31,6 @@ class Recipe:
     outside_label: float = 0.1  # Multiplies the target's probabilities outside the labelled range.
     decay: float = 0.05
     invariance: float = 0.05  # The penalty on the change in the logits that an edit causes.
-    print_flattening: float = 0.4
-    print_tilt: float = 0.75  # An old print's logits fall by this times the square root of the age.
 
 
 def soft_targets(features: Features, captions: Captions, ranges: Ranges, recipe: Recipe) -> Table:
@@ -56,15 +56,16 @@ def age_weights(features: Features, edited: Features, targets: Table, recipe: Re
     return {"linear": linear, "bias": bias - RARITY[0] - centre @ linear @ bumps(FINE)}
 
 
-def print_weights(features: Features, captions: Captions, recipe: Recipe) -> dict[str, np.ndarray]:
+def print_weights(features: Features, captions: Captions) -> dict[str, np.ndarray]:
     """Returns the arrays of a `FittedPrior` that recognise and correct old prints."""
     probe = np.pad(captions[0] - captions[1], (0, captions.shape[1]))[:, None]
     probe *= 4 / (features @ probe).std()
+    apparent = np.arange(OLDEST + 1)[:, None]
+    errors = apparent.T - (apparent - _PRINT_SHIFT * apparent.clip(max=_PRINT_GROWN_UP))
     return {
         "print_probe": probe,
         "print_threshold": np.quantile(features @ probe, [1 - _PRINT_SHARE]),
-        "print_flattening": np.array([recipe.print_flattening]),
-        "print_bias": -recipe.print_tilt * np.sqrt(AgeScale().bins + 2),
+        "print_ages": scipy.special.softmax(-0.5 * (errors / _PRINT_SPREAD) ** 2 / (apparent + 1), axis=1),
     }
 
 

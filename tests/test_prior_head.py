@@ -27,6 +27,7 @@ def fitted_head(scale, **settings):
     head = PriorSpec(captions=False, **settings).build(8, scale, nnx.Rngs(0))
     for seed, (_, array) in enumerate(nnx.to_flat_state(nnx.state(head.prior))):
         array[...] = jnp.asarray(normal(seed, *array.shape))
+    head.prior.print_ages[...] = jax.nn.softmax(head.prior.print_ages[...])
     return head
 
 
@@ -37,10 +38,10 @@ def test_a_new_head_answers_from_its_fitted_prior():
     heights = x @ prior["linear"]
     centres, spacing = np.linspace(2**0.5, 102**0.5, 32, retstep=True)
     curves = np.exp(-0.5 * ((np.sqrt(np.minimum(np.arange(123), 100) + 2) - centres[:, None]) / spacing) ** 2)
-    modern = heights @ curves + prior["bias"]
-    old_print = (1 - prior["print_flattening"]) * modern + prior["print_bias"]
+    modern = scipy.special.softmax(heights @ curves + prior["bias"], axis=1)
+    old_print = modern @ prior["print_ages"]
     share = scipy.special.expit(x @ prior["print_probe"] - prior["print_threshold"])
-    np.testing.assert_allclose(head(features, None), (1 - share) * modern + share * old_print, atol=2e-3)
+    np.testing.assert_allclose(head(features, None), np.log((1 - share) * modern + share * old_print), atol=2e-3)
 
 
 def test_weight_decay_leads_back_to_the_prior():

@@ -33,6 +33,16 @@ def test_they_use_no_captions_and_state_their_terms(name, size):
     assert [part for part in (*model.terms, "CC BY 4.0", "Apache-2.0", "research") if part not in model.card()] == []
 
 
+@pytest.mark.parametrize("name", model_info.SHIPPED)
+def test_the_correction_of_old_prints_never_turns_an_adult_into_a_child(name):
+    model = model_info.load(name)
+    moves = model_info.checked_arrays(model.locate(model_info.WEIGHTS), model.record["weights_sha256"])
+    ages = np.arange(123)
+    shifts = ages - moves["head.prior.print_ages"] @ ages
+    assert shifts[5:].min() > 0
+    assert shifts[:100].max() < 9
+
+
 def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
     def offline(*_, **__):
         raise FileNotFoundError

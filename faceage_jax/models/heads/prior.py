@@ -60,13 +60,12 @@ class FittedPrior(nnx.Module):
         self.bias = nnx.Variable(jnp.zeros(OLDEST + 1))
         self.print_probe = nnx.Variable(jnp.zeros((width, 1)))
         self.print_threshold = nnx.Variable(jnp.zeros(1))
-        self.print_flattening = nnx.Variable(jnp.zeros(1))
-        self.print_bias = nnx.Variable(jnp.zeros(OLDEST + 1))
+        self.print_ages = nnx.Variable(jnp.eye(OLDEST + 1))  # For each apparent age, a distribution of the true one.
 
     def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch ages"]:
-        logits = x @ self.linear[...] @ bumps(FINE) + self.bias[...][None]
+        apparent = jax.nn.softmax(x @ self.linear[...] @ bumps(FINE) + self.bias[...][None])
         is_print = jax.nn.sigmoid(x @ self.print_probe[...] - self.print_threshold[...][None])
-        return logits + is_print * (self.print_bias[...][None] - self.print_flattening[...][None] * logits)
+        return jnp.log((1 - is_print) * apparent + is_print * (apparent @ self.print_ages[...]) + 1e-30)
 
 
 class PriorHead(Head):
