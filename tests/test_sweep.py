@@ -30,6 +30,8 @@ def test_jobs_share_a_sweep_and_the_winner_is_tested_afterwards(faceage, tmp_pat
     status, out, err = faceage(*command, "--trials=1")
     assert status == 0, err
     assert "These trials have not finished: 0." in out
+    status, _, err = faceage(*command, "--config.optimizer.learning_rate=0.01", "--trials=0")
+    assert (status, "holds another run" in err, (tmp_path / "epochs=3").exists()) == (2, True, False)
     with workdirs.exclusive(workdirs.resolved(tmp_path / "epochs=3")):
         assert "Trial 0 is being run by another job" in faceage(*command)[2]
 

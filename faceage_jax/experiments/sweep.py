@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -69,9 +69,12 @@ def trials_of(
     return home, trials
 
 
-def run(trials: Trials, chosen: Iterable[int], callback: Callback | None) -> dict[str, Any]:
+def run(trials: Trials, chosen: Collection[int], callback: Callback | None) -> dict[str, Any]:
     """Runs the chosen trials, then compares all that are finished, whichever job ran them."""
     folders, divergence = list(trials), None
+    begun = hosts.on_lead(lambda: [number for number, own in enumerate(folders) if workdirs.holds_run(own)])
+    for number in sorted(set(begun) - set(chosen)):  # They join the table, and may be from another command.
+        _check_trial(trials[folders[number]], folders[number])
     for number in chosen:
         if any(hosts.gather(interrupts.terminated.is_set())):
             raise Preempted(f"Stopped by SIGTERM before trial {number}. Run the same command to continue.")
@@ -87,6 +90,11 @@ def run(trials: Trials, chosen: Iterable[int], callback: Callback | None) -> dic
         raise divergence or UserError("No trial has finished: other jobs are running them. Wait for those.")
     comparison = hosts.on_lead(lambda: compare(itertools.compress(folders, done), part="val"))
     return comparison | {"unfinished": [number for number, finished in enumerate(done) if not finished]}
+
+
+def _check_trial(request: Request, named: epath.Path) -> None:
+    with request.planned(named) as (plan, folder):
+        hosts.on_lead(lambda: workdirs.check_same_run(folder, plan.identity(plan.config.fold)))
 
 
 def _run_trial(request: Request, named: epath.Path, number: int, callback: Callback | None) -> None:
