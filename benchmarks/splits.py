@@ -9,7 +9,10 @@ utkface_coral     UTKFace's ages 21-60, with the test part of Cao, Mirjalili and
 aaf               a sample of All-Age-Faces (Cheng et al.), split by photo. FOLDER holds its whole portraits.
 aaf_teens         more of those portraits, of ages 13-17, for validation and test
 wiki              a sample of IMDB-WIKI's Wikipedia photos (Rothe, Timofte and Van Gool), for validation and test
+wiki_train        more of those photos, of other people, for training
 fairface_sample   the first training photos of each age range in FairFace (Karkkainen and Joo), with padding 0.25
+fairface_taught   three times as many of each age range
+fairface_40k      the first 40,000 training photos, and the first 1,000 of its `val` folder for validation
 fairface_test     photos 1,001 to 1,560 of FairFace's `val` folder
 
 `splits/` lists the file names of the parts that no rule gives.
@@ -18,9 +21,10 @@ fairface_test     photos 1,001 to 1,560 of FairFace's `val` folder
 import argparse
 import collections
 import csv
+import math
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import faceage_jax
@@ -31,6 +35,7 @@ from faceage_jax.faces.listing import photos_at
 
 PARTS = {"train": 3, "val": 2, "test": 5}  # With the stride of `utkface_third`.
 FAIRFACE_PHOTOS = dict(zip(FAIRFACE_GROUPS, (170, 430, 660, 500, 430, 370, 330, 260, 170), strict=True))
+FAIRFACE_MULTIPLES = {"fairface_sample": 1, "fairface_taught": 3, "fairface_40k": math.inf}  # Of those counts.
 Line = dict[str, str]
 
 
@@ -71,17 +76,22 @@ def wiki(stem: str, part: str) -> Line:
     return {"age": str(int(year) - int(born[:4]) - (born[5:] > "07-01")), "subject": f"wiki{person}", "split": part}
 
 
-def fairface(folder: Path, tested: bool) -> list[Line]:
-    with (folder / f"fairface_label_{'val' if tested else 'train'}.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    lines, taken = [], collections.Counter[str]()
-    for row in rows[1000:1560] if tested else rows:
-        low, high = parse_label(row["age"])
-        taken[ages := range_name(low, high or low)] += 1
-        if tested or taken[ages] <= FAIRFACE_PHOTOS[ages]:
-            labels = {"age": ages, "gender": row["gender"], "race": row["race"], "split": "test" if tested else "train"}
-            lines.append({"path": str(folder.resolve() / row["file"]), **labels})
-    return lines
+def fairface(name: str, folder: Path) -> list[Line]:
+    def lines(source: str, rows: slice, part: str) -> Iterator[Line]:
+        with (folder / f"fairface_label_{source}.csv").open(newline="") as file:
+            for row in list(csv.DictReader(file))[rows]:
+                low, high = parse_label(row["age"])
+                labels = {"age": range_name(low, high or low), "gender": row["gender"], "race": row["race"]}
+                yield {"path": str(folder.resolve() / row["file"]), **labels, "split": part}
+
+    if name == "fairface_test":
+        return list(lines("val", slice(1000, 1560), "test"))
+    chosen, taken = [], collections.Counter[str]()
+    for line in lines("train", slice(40_000), "train"):
+        taken[line["age"]] += 1
+        if taken[line["age"]] <= FAIRFACE_MULTIPLES[name] * FAIRFACE_PHOTOS[line["age"]]:
+            chosen.append(line)
+    return [*chosen, *lines("val", slice(1000), "val")] if name == "fairface_40k" else chosen
 
 
 SPLITS: dict[str, Callable[[list[str]], dict[str, Line]]] = {
@@ -92,13 +102,14 @@ SPLITS: dict[str, Callable[[list[str]], dict[str, Line]]] = {
     "aaf": lambda _: aaf("aaf"),
     "aaf_teens": lambda _: aaf("aaf_teens"),
     "wiki": lambda _: {stem: wiki(stem, part) for stem, part in listed("wiki").items()},
+    "wiki_train": lambda _: {stem: wiki(stem, part) for stem, part in listed("wiki_train").items()},
 }
-FAIRFACE = ("fairface_sample", "fairface_test")
+FAIRFACE = (*FAIRFACE_MULTIPLES, "fairface_test")
 
 
 def table(name: str, folder: Path) -> list[Line]:
     if name in FAIRFACE:
-        return fairface(folder, tested=name == "fairface_test")
+        return fairface(name, folder)
     paths = {Path(path).name.partition(".")[0]: path for path in photos_at(str(folder.resolve()))}
     lines = SPLITS[name](list(paths))
     if not lines or lines.keys() - paths.keys():

@@ -27,8 +27,8 @@ def test_the_rules_and_lists_give_the_splits_of_the_manual(real_data, name, fold
 
 def test_the_names_of_wikipedias_photos_give_their_ages(real_data):
     with (real_data / "wiki.csv").open(newline="") as file:
-        rows = {Path(row.pop("path")).stem: row for row in csv.DictReader(file) if row["split"] != "train"}
-    assert SPLITS["SPLITS"]["wiki"]([]) == rows
+        rows = {Path(row.pop("path")).stem: row for row in csv.DictReader(file)}
+    assert SPLITS["SPLITS"]["wiki"]([]) | SPLITS["SPLITS"]["wiki_train"]([]) == rows
 
 
 def test_fairfaces_sample_takes_the_first_photos_of_each_range(tmp_path):
@@ -37,3 +37,6 @@ def test_fairfaces_sample_takes_the_first_photos_of_each_range(tmp_path):
     table = SPLITS["table"]("fairface_sample", tmp_path)
     assert [Path(line["path"]).stem for line in table] == [str(number) for number in range(340)]
     assert {line["age"] for line in table} == {"0-2", "70-122"}
+
+    (tmp_path / "fairface_label_val.csv").write_text("file,age,gender,race\nval/1.jpg,3-9,Male,Black")
+    assert [line["split"] for line in SPLITS["table"]("fairface_40k", tmp_path)] == ["train"] * 1000 + ["val"]

@@ -17,7 +17,7 @@ from faceage_jax.models.interface import Compute
 from faceage_jax.models.model import Architecture
 from faceage_jax.models.weights import Arrays, expected_shapes, frozen_names
 from faceage_jax.runtime.library_call import library_call
-from faceage_jax.stored import migrations, model_info
+from faceage_jax.stored import eight_bit, migrations, model_info
 from faceage_jax.stored.card import model_card
 from faceage_jax.stored.model_info import CARD, FORMAT_VERSION, OOD_ARRAYS, RECORD, SEEN, WEIGHTS, ModelInfo
 
@@ -42,8 +42,16 @@ class SavedModel(ModelInfo):
         return Compute() if migrations.needs_float32(self.record["format_version"]) else precision.served()
 
 
-def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, Any], card: str | None = None) -> None:
-    """Writes the model folder. Unless a `card` is given, the model card is made from `metrics`."""
+def save(
+    folder: epath.Path,
+    model: SavedModel,
+    seen: Seen,
+    metrics: dict[str, Any],
+    card: str | None = None,
+    *,
+    rounded: bool = False,
+) -> None:
+    """Writes the model folder, with 8-bit kernels if `rounded`. Without a `card`, one is made from `metrics`."""
     fetched = model.base.names & frozen_names(model.architecture) if model.base else frozenset()
     ood, gaussians = model.ood.to_stored()
     if gaussians:
@@ -56,7 +64,7 @@ def save(folder: epath.Path, model: SavedModel, seen: Seen, metrics: dict[str, A
         "groups": model.groups,
         "base": model.base.published._asdict() if model.base and fetched else None,
         "run": metrics["run"],
-        "weights_sha256": _write_arrays(folder / WEIGHTS, own_arrays),
+        "weights_sha256": _write_arrays(folder / WEIGHTS, eight_bit.packed(own_arrays) if rounded else own_arrays),
         "familiar": ood,
     }
     files.write_json(folder / SEEN, seen.to_json())
@@ -73,7 +81,7 @@ def load(model: str | os.PathLike[str] | ModelInfo) -> SavedModel:
         checksum = info.record["weights_sha256"]
         published = hub.Published(**info.record["base"]) if info.record["base"] else None
 
-    arrays, base = model_info.checked_arrays(weights := info.locate(WEIGHTS), checksum), None
+    arrays, base = eight_bit.unpacked(model_info.checked_arrays(weights := info.locate(WEIGHTS), checksum)), None
     if published:
         fetched = pretrained.fixed_by(architecture, hub.checked_weights(published), published=True)
         arrays, base = fetched | arrays, Base(published, frozenset(fetched.keys() - arrays.keys()))
