@@ -4,6 +4,7 @@
 
 It runs the experiments whose names match a pattern, such as 'teacher' '*-taught*', in the order below, and then
 compares all that FOLDER holds. The same command resumes. First prepare `utkface`, `fgnet` and the sets of splits.py.
+'fast*' trains the weights that rebuild_shipped.py turns into the built-in model `fast`.
 """
 
 import argparse
@@ -27,6 +28,9 @@ WORN = [
     f"--config.augment.{name}={share}" for name, share in zip(WEAR, (0.15, 0.15, 0.15, 0.1, 0.1, 0.25), strict=True)
 ]
 PLAIN = [*CLEAN, "--config.model.flip_average=true", "--config.refit_from_steps=false"]
+EDITED = [
+    f"--config.augment.{name}={share}" for name, share in (("numbers", 0.15), ("colour_cast", 0.1), ("resave", 0.2))
+]
 TABLES = (
     *(["*-taught", "teacher"], ["*-taught-aaf"], ["*-taught-fgnet"], ["*-taught-folds"], ["*-fgnet_holdout"]),
     *([f"{model}-plain*"] for model in MODELS),
@@ -34,6 +38,16 @@ TABLES = (
 
 
 def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    yield "fast-labels", ["train", "--config=ca_xtree:dataset=fairface_40k,res=80,epochs=1,batch=32"]
+    taught = "--config=ca_xtree:dataset=fairface_taught,protocol=all,teacher=builtin,res=112,epochs=5,batch=16"
+    settings = (
+        f"init={folder / 'fast-labels'}",
+        "teacher_weight=0.7",
+        "validation_share=0",
+        "optimizer.learning_rate=1e-3",
+    )
+    yield "fast", ["train", taught, *(f"--config.{setting}" for setting in settings), *EDITED]
+
     yield "teacher", ["train", "--config=siglip:dataset=utkface_holdout"]
     teacher = f"--config.teacher={folder / 'teacher'}"
     trial = [

@@ -1,9 +1,11 @@
-"""Builds the two models inside the package anew.
+"""Builds the models inside the package anew.
 
-    python benchmarks/rebuild_shipped.py [--models builtin large] [--data_dir=DIR] [--out=faceage_jax/stored/shipped]
+    python benchmarks/rebuild_shipped.py builtin large [--data_dir=DIR] [--out=faceage_jax/stored/shipped]
+    python benchmarks/rebuild_shipped.py fast --student=runs/accuracy/fast
 
-It needs the `bench` extra, and four sets from splits.py. The weights are fitted to `fairface_sample`. The validation
-parts of `aaf`, `aaf_teens` and `wiki` set the bias correction, the intervals and the age check. No test part is read.
+It needs the `bench` extra, and four sets from splits.py. The weights of `builtin` and `large` are fitted to
+`fairface_sample`. Those of `fast` come from accuracy.py, and are rounded to 8 bits. The validation parts of `aaf`,
+`aaf_teens` and `wiki` set the bias correction, the intervals and the age check. No test part is read.
 The features are cached, so the script continues where it was stopped.
 """
 
@@ -11,7 +13,7 @@ import argparse
 import dataclasses
 import logging
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +43,7 @@ from faceage_jax.runtime import xla
 from faceage_jax.scoring.calibration import ADULT, Calibration
 from faceage_jax.scoring.correction import Correction
 from faceage_jax.scoring.out_of_distribution import OodFeatures, OodRecord
-from faceage_jax.stored import feature_cache, model_folder, results
+from faceage_jax.stored import eight_bit, feature_cache, model_folder, results
 from faceage_jax.stored.model_folder import SavedModel
 from faceage_jax.stored.model_info import FORMAT_VERSION, SHIPPED
 
@@ -50,14 +52,26 @@ class Build(NamedTuple):
     size: str
     photos: int  # Of FairFace.
     edited: int  # How many of them also have an edited view.
-    strides: dict[str, int]  # Calibration takes every nth validation photo of each of these sets.
-    minors_weight: int  # In the bias correction. Most photos of the whole sets show adults.
     recipe: Recipe
 
 
+class Calibrating(NamedTuple):
+    strides: dict[str, int]  # It takes every nth validation photo of each of these sets.
+    minors_weight: int  # In the bias correction. Most photos of the whole sets show adults.
+
+
+class Trained(NamedTuple):
+    model: SavedModel
+    seen: Seen
+    run: dict[str, Any]
+
+
 BUILDS = {
-    "builtin": Build("v2_base", 2000, 1000, {"aaf": 1, "aaf_teens": 1, "wiki": 1}, 2, Recipe()),
-    "large": Build("v2_large", 640, 208, {"aaf": 3, "aaf_teens": 1, "wiki": 3}, 1, Recipe(0.3, invariance=0.3)),
+    "builtin": Build("v2_base", 2000, 1000, Recipe()),
+    "large": Build("v2_large", 640, 208, Recipe(0.3, invariance=0.3)),
+}
+CALIBRATING = dict.fromkeys(("builtin", "fast"), Calibrating({"aaf": 1, "aaf_teens": 1, "wiki": 1}, 2)) | {
+    "large": Calibrating({"aaf": 3, "aaf_teens": 1, "wiki": 3}, 1)
 }
 CORRECTED = (6.0, 90.0)  # Few calibration photos have an estimate outside this range.
 TERMS = [
@@ -65,6 +79,12 @@ TERMS = [
     "The weights of the built-in head were fitted only to FairFace (Karkkainen and Joo; CC BY 4.0), so credit it.",
     "The built-in calibration was measured on research-only photos: All-Age-Faces (Cheng et al.; no licence is stated) "
     "and IMDB-WIKI (Rothe, Timofte and Van Gool; academic research).",
+]
+STUDENT_TERMS = [
+    "The weights started from timm's ResNeXt-50 (Apache-2.0), which was trained on ImageNet (non-commercial research).",
+    "They were then trained only on FairFace (Karkkainen and Joo; CC BY 4.0), so credit it.",
+    "The teacher was the model builtin, whose encoder is Google's SigLIP 2 (Apache-2.0).",
+    TERMS[-1],
 ]
 NOTES = [
     "The calibration is the bias correction, the intervals, the age check and the out-of-distribution check.",
@@ -121,21 +141,13 @@ def calibrated(model: SavedModel, sets: list[tuple[Dataset, Indices]], minors_we
     return dataclasses.replace(model, correction=correction, calibration=calibration, ood=ood)
 
 
-def rebuild(name: str, folder: epath.Path, root: epath.Path) -> None:
-    build, fairface = BUILDS[name], open_dataset("fairface_sample", root)
-    trained, sets, validated = shipped_views.in_order(fairface)[: build.photos], [], Fingerprints()
-    for set_name, stride in build.strides.items():
-        dataset = open_dataset(set_name, root)
-        rows = np.flatnonzero([row.part == "val" and row.face_found for row in dataset.rows])
-        sets.append((dataset, rows[::stride]))
-        # All of them chose the settings. Perceptual hashes would be data about research-only faces.
-        validated |= dataclasses.replace(Fingerprints.of(dataset, rows), hashes={})
-    model = calibrated(fitted(build, fairface, trained), sets, build.minors_weight)
+def head_on_siglip(build: Build, root: epath.Path) -> Trained:
+    fairface = open_dataset("fairface_sample", root)
+    model = fitted(build, fairface, rows := shipped_views.in_order(fairface)[: build.photos])
     run = {
-        "name": name,
         "model": str(model.architecture),
         "init": model.base and model.base.published.repo,
-        "dataset": f"{len(trained):,} photos of FairFace",
+        "dataset": f"{len(rows):,} photos of FairFace",
         "synthetic": False,
         "recipe": "built-in",
         "epochs": 0,
@@ -143,22 +155,47 @@ def rebuild(name: str, folder: epath.Path, root: epath.Path) -> None:
         "dtype": "float32",
         "accumulate": 1,
         "terms": TERMS,
-        "calibrated_on": "All-Age-Faces and IMDB-WIKI",
     }
-    seen = Seen(Fingerprints.of(fairface, trained), validated)
-    model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES))
+    return Trained(model, Seen(Fingerprints.of(fairface, rows)), run)
+
+
+def rounded_student(workdir: str) -> Trained:
+    model = model_folder.load(workdir)
+    seen, published = model.seen(), model.architecture.backbone.published()
+    run = model.record["run"] | {
+        "init": published and published.repo,
+        "dataset": f"{len(seen.trained.photos):,} photos of FairFace",
+        "terms": STUDENT_TERMS,
+    }
+    return Trained(dataclasses.replace(model, arrays=eight_bit.unpacked(eight_bit.packed(model.arrays))), seen, run)
+
+
+def ship(name: str, trained: Trained, folder: epath.Path, root: epath.Path) -> None:
+    (strides, minors_weight), sets, seen = CALIBRATING[name], [], trained.seen
+    for set_name, stride in strides.items():
+        dataset = open_dataset(set_name, root)
+        rows = np.flatnonzero([row.part == "val" and row.face_found for row in dataset.rows])
+        sets.append((dataset, rows[::stride]))
+        # All of them chose the settings. Perceptual hashes would be data about research-only faces.
+        seen |= Seen(validated=dataclasses.replace(Fingerprints.of(dataset, rows), hashes={}))
+    run = trained.run | {"name": name, "calibrated_on": "All-Age-Faces and IMDB-WIKI"}
+    model, metrics = calibrated(trained.model, sets, minors_weight), results.compose(run, None, [], 0, NOTES)
+    model_folder.save(folder, model, seen, metrics, rounded=name == "fast")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=BUILDS, default=list(BUILDS))
+    parser.add_argument("models", nargs="+", choices=CALIBRATING)
+    parser.add_argument("--student", default="runs/accuracy/fast", help="the workdir that `fast` is made from")
     parser.add_argument("--data_dir")
     parser.add_argument("--out", type=epath.Path, default=SHIPPED["builtin"].parent)
     args = parser.parse_args()
     logging.getLogger("faceage_jax").setLevel(logging.INFO)
     os.environ["FACEAGE_PRECISION"] = "float32"  # The models must not depend on the CPU.
+    root = data_root(args.data_dir)
     for name in args.models:
-        rebuild(name, epath.Path(args.out).resolve() / name, data_root(args.data_dir))
+        trained = head_on_siglip(BUILDS[name], root) if name in BUILDS else rounded_student(args.student)
+        ship(name, trained, epath.Path(args.out).resolve() / name, root)
 
 
 if __name__ == "__main__":

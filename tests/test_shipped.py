@@ -1,6 +1,7 @@
-"""The two models inside the package. The tests on real photos download SigLIP 2, and only long ones its large size."""
+"""The models inside the package. The tests on real photos download SigLIP 2, and only long ones its large size."""
 
 import csv
+import json
 import shutil
 import types
 
@@ -11,13 +12,17 @@ from support import parts_of
 
 import faceage_jax
 from faceage_jax import AgeEstimator
+from faceage_jax.configs import ca_xtree
 from faceage_jax.models.heads.prior import check_prior
 from faceage_jax.models.model import Architecture
 from faceage_jax.stored import migrations, model_info
 
+ON_SIGLIP = "builtin", "large"
+
 
 def test_they_are_small():
-    assert sum(file.stat().st_size for folder in model_info.SHIPPED.values() for file in folder.iterdir()) <= 8e6
+    assert sum(file.stat().st_size for name in ON_SIGLIP for file in model_info.SHIPPED[name].iterdir()) <= 8e6
+    assert (model_info.SHIPPED["fast"] / model_info.WEIGHTS).stat().st_size <= 32e6
 
 
 @pytest.mark.parametrize(("name", "size"), [("builtin", "v2_base"), ("large", "v2_large")])
@@ -33,7 +38,7 @@ def test_they_use_no_captions_and_state_their_terms(name, size):
     assert [part for part in (*model.terms, "CC BY 4.0", "Apache-2.0", "research") if part not in model.card()] == []
 
 
-@pytest.mark.parametrize("name", model_info.SHIPPED)
+@pytest.mark.parametrize("name", ON_SIGLIP)
 def test_the_correction_of_old_prints_never_turns_an_adult_into_a_child(name):
     model = model_info.load(name)
     moves = model_info.checked_arrays(model.locate(model_info.WEIGHTS), model.record["weights_sha256"])
@@ -58,13 +63,29 @@ def test_without_a_network_one_message_says_what_to_fetch(faceage, monkeypatch):
     assert "FACEAGE_WEIGHTS" in message
 
 
+def test_fast_answers_without_the_hub(faceage, real_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    status, out, err = faceage("predict", "--model=fast", real_data / "FGNET/images/001A08.JPG", "--format=jsonl")
+    assert status == 0, err
+    (face,) = json.loads(out)["faces"]
+    assert face["low"] < face["age"] < min(face["high"], 21)  # The photo shows a child.
+
+
+def test_fast_states_its_terms_and_sizes_a_run_that_starts_from_it():
+    model, config = model_info.load("fast"), ca_xtree.get_config("init=fast")
+    assert [part for part in (*model.terms, "CC BY 4.0", "ImageNet", "research") if part not in model.card()] == []
+    assert model.alignment.hide_neighbours
+    assert (config.size, config.res) == ("base", 112)
+
+
 def test_a_folder_of_such_a_name_needs_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model_info.SHIPPED["large"], "builtin")
     assert model_info.load("./builtin").record["run"]["name"] == "large"
 
 
-@pytest.mark.parametrize("name", ["builtin", pytest.param("large", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["builtin", "fast", pytest.param("large", marks=pytest.mark.long)])
 def test_they_tell_the_ages_of_real_faces(real_data, name):
     with (real_data / "aaf.csv").open() as file:
         rows = sorted((row for row in csv.DictReader(file) if row["split"] == "val"), key=lambda row: int(row["age"]))[

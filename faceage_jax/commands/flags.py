@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from faceage_jax import __version__
 
 KINDS = ("csv", "folders", "fgnet", "morph2", "adience", "cacd", "utkface", "fairface", "agedb")
-_MODEL = "The model: builtin (the default), large, a workdir, a model folder, or a Hugging Face repo id."
+_MODEL = "The model: builtin (the default), large, fast, a workdir, a model folder, or a Hugging Face repo id."
 _TABLES = ("table", "markdown", "latex", "json")
 _FORMAT = "The output format. The default is table."
 _UNRELATED = "Treat equal subject ids in this data set and in the model's training data as different people."

@@ -29,7 +29,7 @@ FORMAT_VERSION = 3
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
 OOD_ARRAYS = "familiar.safetensors"
 METADATA_FILES = (RECORD, CARD, OOD_ARRAYS)  # All that prediction reads besides the weights. An export carries them.
-SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "large")}
+SHIPPED = {name: Path(__file__).parent / "shipped" / name for name in ("builtin", "large", "fast")}
 RETIRED = Path(__file__).parent / "retired"  # Earlier built-in models, which only stored runs use.
 
 
