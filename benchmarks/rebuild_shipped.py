@@ -167,7 +167,9 @@ def rounded_student(workdir: str) -> Trained:
         "dataset": f"{len(seen.trained.photos):,} photos of FairFace",
         "terms": STUDENT_TERMS,
     }
-    return Trained(dataclasses.replace(model, arrays=eight_bit.unpacked(eight_bit.packed(model.arrays))), seen, run)
+    arrays = eight_bit.unpacked(eight_bit.packed(model.arrays))
+    # Without FairFace's age groups, it answers with the same fields as the other built-in models.
+    return Trained(dataclasses.replace(model, arrays=arrays, groups=()), seen, run)
 
 
 def ship(name: str, trained: Trained, folder: epath.Path, root: epath.Path) -> None:

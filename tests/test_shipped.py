@@ -70,6 +70,7 @@ def test_fast_answers_without_the_hub(faceage, real_data, tmp_path, monkeypatch)
     assert status == 0, err
     (face,) = json.loads(out)["faces"]
     assert face["low"] < face["age"] < min(face["high"], 21)  # The photo shows a child.
+    assert "group" not in face
 
 
 def test_fast_states_its_terms_and_sizes_a_run_that_starts_from_it():
