@@ -6,6 +6,7 @@
 It needs the `bench` extra, and four sets from splits.py. The weights of `builtin` and `large` are fitted to
 `fairface_sample`. Those of `fast` come from accuracy.py, and are rounded to 8 bits. The validation parts of `aaf`,
 `aaf_teens` and `wiki` set the bias correction, the intervals and the age check. No test part is read.
+`fast` also needs `fairface_40k` and `fgnet`, to recognise old prints.
 The features are cached, so the script continues where it was stopped.
 """
 
@@ -19,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import shipped_captions
 import shipped_fit
+import shipped_prints
 import shipped_views
 from etils import epath
 from shipped_fit import Recipe
@@ -85,6 +87,7 @@ STUDENT_TERMS = [
     "They were then trained only on FairFace (Karkkainen and Joo; CC BY 4.0), so credit it.",
     "The teacher was the model builtin, whose encoder is Google's SigLIP 2 (Apache-2.0).",
     TERMS[-1],
+    "The check for old prints was fitted to the odd-numbered people of FG-NET (research only), without their ages.",
 ]
 NOTES = [
     "The calibration is the bias correction, the intervals, the age check and the out-of-distribution check.",
@@ -121,8 +124,9 @@ def fitted(build: Build, fairface: Dataset, rows: Indices) -> SavedModel:
     )
 
 
-def calibrated(model: SavedModel, sets: list[tuple[Dataset, Indices]], minors_weight: int) -> SavedModel:
-    outputs = [RowPredictor(model, dataset)(rows) for dataset, rows in sets]
+def calibrated(
+    model: SavedModel, sets: list[tuple[Dataset, Indices]], outputs: list[ModelOutput], minors_weight: int
+) -> SavedModel:
     estimate, scale = ModelOutput.joined(outputs).estimate, AgeScale()
     labels = np.concatenate([dataset.labels[rows] for dataset, rows in sets])
     ages, people = labels[:, 0], np.arange(len(labels))
@@ -181,8 +185,12 @@ def ship(name: str, trained: Trained, folder: epath.Path, root: epath.Path) -> N
         # All of them chose the settings. Perceptual hashes would be data about research-only faces.
         seen |= Seen(validated=dataclasses.replace(Fingerprints.of(dataset, rows), hashes={}))
     run = trained.run | {"name": name, "calibrated_on": "All-Age-Faces and IMDB-WIKI"}
-    model, metrics = calibrated(trained.model, sets, minors_weight), results.compose(run, None, [], 0, NOTES)
-    model_folder.save(folder, model, seen, metrics, rounded=name == "fast")
+    outputs = [RowPredictor(trained.model, dataset)(rows) for dataset, rows in sets]
+    model = calibrated(trained.model, sets, outputs, minors_weight)
+    if name == "fast":  # The heads of the others correct old prints themselves.
+        probe = shipped_prints.probe(model, ModelOutput.joined(outputs).embedding, root)
+        model = dataclasses.replace(model, ood=dataclasses.replace(model.ood, probe=probe))
+    model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES), rounded=name == "fast")
 
 
 def main() -> None:

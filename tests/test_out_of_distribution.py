@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import scipy.spatial
@@ -5,7 +7,7 @@ from support import normal
 
 from faceage_jax.faces.quality import Quality
 from faceage_jax.scoring import out_of_distribution
-from faceage_jax.scoring.out_of_distribution import Gaussian, OodFeatures, OodRecord
+from faceage_jax.scoring.out_of_distribution import Gaussian, OodFeatures, OodRecord, Probe
 
 MIXING = normal(0, 4, 60)
 SHARP = Quality(0.45, 230)
@@ -56,3 +58,11 @@ def test_a_few_outliers_are_no_cause_for_a_note():
     assert not out_of_distribution.note(1, 1)
     assert not out_of_distribution.note(60, 1000)
     assert "60% of the faces" in out_of_distribution.note(12, 20)
+
+
+def test_a_stored_probe_flags_faces_in_its_own_layer_only():
+    plain, new = OodRecord.fit(features(1, 100), [SHARP] * 100, np.arange(100)), features(2, 200)
+    probed = dataclasses.replace(plain, probe=Probe(np.eye(60)[3], np.array([0.5])))
+    layers = OodRecord.from_stored(*dataclasses.replace(plain, ages=((20, 30),), elsewhere=probed).to_stored())
+    assert layers.at(25).is_outlier(new).tolist() == plain.is_outlier(new).tolist()
+    assert layers.at(50).is_outlier(new).tolist() == (plain.is_outlier(new) | (new.embeddings[:, 3] > 0.5)).tolist()

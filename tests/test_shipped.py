@@ -73,6 +73,19 @@ def test_fast_answers_without_the_hub(faceage, real_data, tmp_path, monkeypatch)
     assert "group" not in face
 
 
+def test_fast_doubts_old_prints_and_few_other_photos(real_data):
+    prints = sorted((real_data / "FGNET/images").glob("0?[02468]A*"))[::32]  # People that the probe has not seen.
+    with (real_data / "aaf.csv").open() as file:
+        modern = [real_data / row["path"] for row in csv.DictReader(file) if row["split"] == "train"][::75]
+    estimator = AgeEstimator.load("fast")
+    old, new = (
+        np.mean([faces[0].calibrated for _, faces, _ in estimator.predict_many(photos) if faces])
+        for photos in (prints, modern)
+    )
+    assert old < 0.3
+    assert new > 0.7
+
+
 def test_fast_states_its_terms_and_sizes_a_run_that_starts_from_it():
     model, config = model_info.load("fast"), ca_xtree.get_config("init=fast")
     assert [part for part in (*model.terms, "CC BY 4.0", "ImageNet", "research") if part not in model.card()] == []

@@ -56,6 +56,16 @@ class Gaussian(NamedTuple):
         return np.sqrt((np.c_[along, np.square(standard).sum(1) - along.sum(1)] / self.variances).sum(1))
 
 
+class Probe(NamedTuple):
+    """A linear classifier for one kind of photo that a model is known to get wrong, and that the Gaussians miss."""
+
+    weights: Float[np.ndarray, " width"]
+    threshold: Float[np.ndarray, " 1"]
+
+    def flags(self, embeddings: Points) -> Bool[np.ndarray, " faces"]:
+        return embeddings @ self.weights > self.threshold
+
+
 class OodFeatures(NamedTuple):
     """The two descriptions of faces that the check compares."""
 
@@ -70,6 +80,7 @@ class OodRecord(AgeLimited):
     usual: Quality = Quality(0.43, 235)  # noqa: RUF009
     poor: Quality = Quality(0.23, 100)  # noqa: RUF009
     gaussians: tuple[Gaussian, ...] = ()  # One for each field of `OodFeatures`, or none if there were too few photos.
+    probe: Probe | None = None
 
     @classmethod
     def fit(cls, features: OodFeatures, qualities: list[Quality], people: People) -> Self:
@@ -82,7 +93,8 @@ class OodRecord(AgeLimited):
     def from_stored(cls, record: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str = "") -> Self:
         kinds = [prefix + kind for kind in OodFeatures._fields if f"{prefix}{kind}.mean" in arrays]
         gaussians = tuple(Gaussian(*(arrays[f"{kind}.{name}"] for name in _STORED_NAMES)) for kind in kinds)
-        own = cls(Quality(**record["usual"]), Quality(**record["poor"]), gaussians)
+        probe = [arrays[key] for name in Probe._fields if (key := f"{prefix}probe.{name}") in arrays]
+        own = cls(Quality(**record["usual"]), Quality(**record["poor"]), gaussians, Probe(*probe) if probe else None)
         if "elsewhere" not in record:
             return own
         elsewhere = cls.from_stored(record["elsewhere"], arrays, f"{prefix}elsewhere.")
@@ -96,6 +108,8 @@ class OodRecord(AgeLimited):
             for kind, gaussian in zip(OodFeatures._fields, self.gaussians, strict=False)
             for name, array in zip(_STORED_NAMES, gaussian, strict=True)
         }
+        if self.probe:
+            arrays |= {f"{prefix}probe.{name}": own.astype(np.float32) for name, own in self.probe._asdict().items()}
         if not self.elsewhere:
             return record, arrays
         elsewhere, more = self.elsewhere.to_stored(f"{prefix}elsewhere.")
@@ -104,7 +118,8 @@ class OodRecord(AgeLimited):
     def is_outlier(self, features: OodFeatures) -> Bool[np.ndarray, " faces"]:
         pairs = zip(self.gaussians, features, strict=False)
         beyond = [gaussian.distances(points) > gaussian.threshold for gaussian, points in pairs]
-        return np.any([np.zeros(len(features.embeddings), bool), *beyond], axis=0)
+        known = self.probe.flags(features.embeddings) if self.probe else np.zeros(len(features.embeddings), bool)
+        return np.any([known, *beyond], axis=0)
 
     def widening(self, quality: Quality) -> float:
         """Returns a heuristic factor for the interval of a face with unusually little detail or light."""
