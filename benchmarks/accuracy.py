@@ -32,6 +32,7 @@ EDITED = [
     f"--config.augment.{name}={share}" for name, share in (("numbers", 0.15), ("colour_cast", 0.1), ("resave", 0.2))
 ]
 TABLES = (
+    ["*-all"],
     *(["*-taught", "teacher"], ["*-taught-aaf"], ["*-taught-fgnet"], ["*-taught-folds"], ["*-fgnet_holdout"]),
     *([f"{model}-plain*"] for model in MODELS),
 )
@@ -47,6 +48,14 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
         "optimizer.learning_rate=1e-3",
     )
     yield "fast", ["train", taught, *(f"--config.{setting}" for setting in settings), *EDITED]
+
+    # The ages are those of `fast`, so that its forest is kept. At 80 px, an epoch takes less than half as long.
+    continued = ["train", "--config.model.min_age=0", "--config.model.max_age=122"]
+    config = "--config=ca_xtree:dataset=utkface_holdout,batch=32,also=utkface"
+    small = [f"{config}+wiki_train+fairface_sample,res=80,epochs=2,init=fast", "--config.runtime.score_test=false"]
+    yield "ca_xtree-small", [*continued, *small, "--config.optimizer.learning_rate=1.5e-3"]
+    final = [f"{config},res=112,epochs=1", f"--config.init={folder / 'ca_xtree-small'}"]
+    yield "ca_xtree-all", [*continued, *final, "--config.optimizer.learning_rate=7e-4"]
 
     yield "teacher", ["train", "--config=siglip:dataset=utkface_holdout"]
     teacher = f"--config.teacher={folder / 'teacher'}"
