@@ -32,7 +32,7 @@ EDITED = [
     f"--config.augment.{name}={share}" for name, share in (("numbers", 0.15), ("colour_cast", 0.1), ("resave", 0.2))
 ]
 TABLES = (
-    ["*-all"],
+    *(["*-all"], ["*-lopo"]),
     *(["*-taught", "teacher"], ["*-taught-aaf"], ["*-taught-fgnet"], ["*-taught-folds"], ["*-fgnet_holdout"]),
     *([f"{model}-plain*"] for model in MODELS),
 )
@@ -49,13 +49,7 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
     )
     yield "fast", ["train", taught, *(f"--config.{setting}" for setting in settings), *EDITED]
 
-    # The ages are those of `fast`, so that its forest is kept. At 80 px, an epoch takes less than half as long.
-    continued = ["train", "--config.model.min_age=0", "--config.model.max_age=122"]
-    config = "--config=ca_xtree:dataset=utkface_holdout,batch=32,also=utkface"
-    small = [f"{config}+wiki_train+fairface_sample,res=80,epochs=2,init=fast", "--config.runtime.score_test=false"]
-    yield "ca_xtree-small", [*continued, *small, "--config.optimizer.learning_rate=1.5e-3"]
-    final = [f"{config},res=112,epochs=1", f"--config.init={folder / 'ca_xtree-small'}"]
-    yield "ca_xtree-all", [*continued, *final, "--config.optimizer.learning_rate=7e-4"]
+    yield from continued_from_fast(folder)
 
     yield "teacher", ["train", "--config=siglip:dataset=utkface_holdout"]
     teacher = f"--config.teacher={folder / 'teacher'}"
@@ -80,6 +74,26 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
         yield f"{model}-plain", plain
         for change, setting in ABLATIONS[model].items():
             yield f"{model}-plain-{change}", [*plain, f"--config.{setting}"]
+
+
+def continued_from_fast(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    def command(verb: str, choices: str, *fields: str) -> list[str]:
+        fields += ("model.min_age=0", "model.max_age=122")  # With the ages of `fast`, its forest is kept.
+        return [verb, f"--config=ca_xtree:batch=32,{choices}", *(f"--config.{field}" for field in fields)]
+
+    utkface, rate = "dataset=utkface_holdout,also=utkface", "optimizer.learning_rate"
+    small = f"{utkface}+wiki_train+fairface_sample,res=80,epochs=2,init=fast"  # At 80 px it trains twice as fast.
+    yield "ca_xtree-small", command("train", small, f"{rate}=1.5e-3", "runtime.score_test=false")
+    start = f"init={folder / 'ca_xtree-small'}"
+    yield "ca_xtree-all", command("train", f"{utkface},res=112,epochs=1", start, f"{rate}=7e-4")
+
+    frozen = f"init={folder / 'ca_xtree-all'}", "views=2"
+    trial = command("train", "dataset=fgnet_holdout,epochs=4", *frozen)
+    yield "ca_xtree-recipe", [*trial, "--sweep=train_blocks=0,1,3", f"--sweep={rate}=1e-3"]
+    trial = command("train", "dataset=fgnet_holdout,train_blocks=0", *frozen)
+    yield "ca_xtree-rate", [*trial, "--sweep=epochs=4,8", f"--sweep={rate}=3e-4,3e-3"]
+    folds = "dataset=fgnet,train_blocks=0,epochs=8"
+    yield "ca_xtree-lopo", command("evaluate", folds, *frozen, "validation_share=0", f"{rate}=3e-4")
 
 
 def report(folder: Path, names: list[str]) -> None:
