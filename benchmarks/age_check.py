@@ -49,7 +49,8 @@ def decided(model: model_folder.SavedModel, named: str, args: argparse.Namespace
     rows = rows[rows % int(stride or 1) == 0]
     output = RowPredictor(model, dataset)(rows)
     replay: Any = Replay()
-    estimator = AgeEstimator(dataclasses.replace(model, correction=Correction()), backend=replay)  # It is corrected.
+    plain = dataclasses.replace(model, correction=Correction(), old_prints=None)  # The output is already corrected.
+    estimator = AgeEstimator(plain, backend=replay)
     for place, row in enumerate(rows):
         paths = [folder / dataset.rows[row].path for folder in args.photos or [Path()]]
         photo, replay.output = next(filter(Path.exists, paths), paths[0]), output.at([place])

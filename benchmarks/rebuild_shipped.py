@@ -87,7 +87,7 @@ STUDENT_TERMS = [
     "They were then trained only on FairFace (Karkkainen and Joo; CC BY 4.0), so credit it.",
     "The teacher was the model builtin, whose encoder is Google's SigLIP 2 (Apache-2.0).",
     TERMS[-1],
-    "The check for old prints was fitted to the odd-numbered people of FG-NET (research only), without their ages.",
+    "The check and the correction for old prints were set on the odd-numbered people of FG-NET (research only).",
 ]
 NOTES = [
     "The calibration is the bias correction, the intervals, the age check and the out-of-distribution check.",
@@ -188,8 +188,7 @@ def ship(name: str, trained: Trained, folder: epath.Path, root: epath.Path) -> N
     outputs = [RowPredictor(trained.model, dataset)(rows) for dataset, rows in sets]
     model = calibrated(trained.model, sets, outputs, minors_weight)
     if name == "fast":  # The heads of the others correct old prints themselves.
-        probe = shipped_prints.probe(model, ModelOutput.joined(outputs).embedding, root)
-        model = dataclasses.replace(model, ood=dataclasses.replace(model.ood, probe=probe))
+        model = shipped_prints.with_probe(model, ModelOutput.joined(outputs).embedding, root)
     model_folder.save(folder, model, seen, results.compose(run, None, [], 0, NOTES), rounded=name == "fast")
 
 

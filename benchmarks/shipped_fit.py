@@ -9,6 +9,7 @@ from jaxtyping import Float
 from faceage_jax import distribution
 from faceage_jax.ages import OLDEST, AgeScale, Ranges
 from faceage_jax.models.heads.prior import FINE, RARITY, bumps
+from faceage_jax.scoring.old_prints import PrintEffect
 
 # Larger numbers match faces of any age.
 AGE_CAPTIONS = [f"a photo of a {min(age, 100)} year old person." for age in range(OLDEST + 1)]
@@ -18,8 +19,7 @@ _TEMPERATURE = 112.0  # About SigLIP 2's own.
 _BIAS_CURVES = 10
 _DEGREE, _DAMPING = 8, 0.7  # Of the polynomials over the ages. Each degree's weights are so much smaller than the last.
 _PRINT_SHARE = 0.02  # The share of FairFace that counts as old prints.
-_PRINT_SHIFT, _PRINT_GROWN_UP = 0.35, 25  # An old print adds this share of the apparent age, up to that age.
-_PRINT_SPREAD = 0.8  # Times the square root of the age.
+PRINT_GAIN = 4.0  # The standard deviation of the logit for old prints, over other photos.
 
 type Features = Float[np.ndarray, "faces width"]  # Normalised as the head does it.
 type Table = Float[np.ndarray, "faces ages"]
@@ -59,13 +59,11 @@ def age_weights(features: Features, edited: Features, targets: Table, recipe: Re
 def print_weights(features: Features, captions: Captions) -> dict[str, np.ndarray]:
     """Returns the arrays of a `FittedPrior` that recognise and correct old prints."""
     probe = np.pad(captions[0] - captions[1], (0, captions.shape[1]))[:, None]
-    probe *= 4 / (features @ probe).std()
-    apparent = np.arange(OLDEST + 1)[:, None]
-    errors = apparent.T - (apparent - _PRINT_SHIFT * apparent.clip(max=_PRINT_GROWN_UP))
+    probe *= PRINT_GAIN / (features @ probe).std()
     return {
         "print_probe": probe,
         "print_threshold": np.quantile(features @ probe, [1 - _PRINT_SHARE]),
-        "print_ages": scipy.special.softmax(-0.5 * (errors / _PRINT_SPREAD) ** 2 / (apparent + 1), axis=1),
+        "print_ages": PrintEffect().true_ages(AgeScale()),
     }
 
 

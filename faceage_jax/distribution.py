@@ -68,6 +68,13 @@ def shifted(estimate: Estimate, years: float, scale: AgeScale) -> Estimate:
     return Estimate((estimate.age + years).clip(scale.first, scale.last), estimate.probabilities @ moves)
 
 
+def partly_moved(
+    probabilities: Probabilities, share: Float[Any, "faces 1"], moves: Float[Any, "bins bins"]
+) -> Probabilities:
+    """Moves a `share` of each distribution. A row of `moves` says where the mass of one age goes."""
+    return (1 - share) * probabilities + share * (probabilities @ moves)
+
+
 def rescaled(probabilities: Probabilities, source: AgeScale, target: AgeScale) -> Probabilities:
     """Moves a distribution to another scale. Each age goes to the nearest age or group of `target`."""
     if source == target:

@@ -20,14 +20,16 @@ from faceage_jax.faces.align import Alignment, model_input
 from faceage_jax.faces.quality import Quality
 from faceage_jax.faces.yunet import YuNet
 from faceage_jax.inference import export
+from faceage_jax.inference.jax_backend import JaxBackend
 from faceage_jax.models.backbones.siglip import SiglipSpec
 from faceage_jax.models.heads.prior import PriorSpec
 from faceage_jax.models.heads.softmax import SoftmaxSpec
 from faceage_jax.models.model import Architecture
-from faceage_jax.models.weights import expected_shapes
+from faceage_jax.models.weights import blank_model, expected_shapes
 from faceage_jax.runtime import ort
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.correction import Correction
+from faceage_jax.scoring.old_prints import PrintCorrection
 from faceage_jax.scoring.out_of_distribution import OodRecord
 from faceage_jax.stored import model_folder, onnx_file
 
@@ -59,13 +61,15 @@ def kind(request):
     return request.param
 
 
-def untrained(scale, folder, head=SoftmaxSpec):
+def untrained(scale, folder, head=SoftmaxSpec, **fields):
     """An uncalibrated model without a card."""
     architecture = Architecture(SiglipSpec("nano"), head(), 32, scale)
     arrays = {name: normal(0, *shape) / 4 for name, shape in expected_shapes(architecture).items()}
     folder = epath.Path(folder) / "untrained"
     model = model_folder.SavedModel(Alignment(), Calibration(), scale.groups, architecture=architecture, arrays=arrays)
-    model_folder.save(folder, model, Seen(), {"run": {"dataset": "demo", "init": "random"}}, "card")
+    model_folder.save(
+        folder, dataclasses.replace(model, **fields), Seen(), {"run": {"dataset": "demo", "init": "random"}}, "card"
+    )
     (folder / "README.md").unlink()
     return model_folder.load(folder)
 
@@ -92,6 +96,16 @@ def test_an_export_gives_the_runs_own_answers_and_describes_itself(kind, demo_ru
     assert about["calibrated"] is True
     assert about["groups"] == []
     assert about.get("jax_version") == (jax.__version__ if kind == "stablehlo" else None)
+
+
+def test_an_export_corrects_old_prints(kind, tmp_path):
+    plain = untrained(AgeScale(), tmp_path)
+    correction = PrintCorrection((0.0,) * blank_model(plain.architecture).backbone.width, threshold=-30.0)
+    export.export(untrained(AgeScale(), tmp_path, old_prints=correction), kind, epath.Path(tmp_path / "model"))
+    images = export._probe_images(32)
+    apparent = JaxBackend(plain).predict(images).estimate.probabilities
+    probabilities = OPENERS[kind](tmp_path / "model")[0](images)[1]
+    np.testing.assert_allclose(probabilities, apparent @ correction.effect.true_ages(AgeScale()), atol=1e-3)
 
 
 def test_an_uncalibrated_export_without_its_card_says_so(kind, tmp_path):

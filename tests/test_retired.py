@@ -95,7 +95,7 @@ def test_a_new_use_of_zero_shot_is_refused_with_the_remedy(arguments, faceage, m
 
 
 def test_the_retired_models_are_whole():
-    models = [model_info.load(path.parent) for path in model_info.RETIRED.glob("*/model.json")]
+    models = [model_info.load(path.parent) for path in model_info.RETIRED.glob("*/model.safetensors")]
     assert len(models) == 2
     for model in models:
         assert "head.captions" in model_info.checked_arrays(

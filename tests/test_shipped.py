@@ -86,6 +86,13 @@ def test_fast_doubts_old_prints_and_few_other_photos(real_data):
     assert new > 0.7
 
 
+def test_fast_corrects_old_prints(real_data):
+    prints = sorted((real_data / "FGNET/images").glob("0?[02468]A*"))[::16]
+    results = AgeEstimator.load("fast").predict_many(prints)
+    errors = [faces[0].age - int(path.name[4:6]) for path, (_, faces, _) in zip(prints, results, strict=True) if faces]
+    assert abs(np.mean(errors)) < 2.5
+
+
 def test_fast_states_its_terms_and_sizes_a_run_that_starts_from_it():
     model, config = model_info.load("fast"), ca_xtree.get_config("init=fast")
     assert [part for part in (*model.terms, "CC BY 4.0", "ImageNet", "research") if part not in model.card()] == []

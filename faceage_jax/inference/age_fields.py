@@ -44,7 +44,7 @@ def age_fields(model: ModelInfo, views: list[FaceCrop], output: ModelOutput, age
     Frames of one face share most of their error, so more frames do not narrow the interval.
     """
     scale, groups = model.scale, model.groups
-    estimate = model.correction(output.estimate, scale)
+    estimate = model.corrected(output)
     age, probabilities = float(estimate.age.mean()), estimate.probabilities.mean(0, keepdims=True)
     own, ood = model.calibration.at(age), model.ood.at(age)
     widenings = [WIDEST if view.skip_reason and view.found else ood.widening(view.quality) for view in views]

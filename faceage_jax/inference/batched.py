@@ -47,7 +47,7 @@ class RowPredictor:
         self.prepare(rows)
         model = self._model
         output = predict_rows(model.architecture, self._arrays, self._pipeline, rows, model.compute)
-        return output._replace(estimate=model.correction(output.estimate, model.architecture.scale))
+        return output._replace(estimate=model.corrected(output))
 
 
 def predict_rows(

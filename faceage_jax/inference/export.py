@@ -48,7 +48,7 @@ def export(model: SavedModel, kind: str, out: epath.Path) -> float:
         return model_with(model.architecture, Compute(), arrays).predict(images)
 
     def outputs(output: ModelOutput, spread_from: Estimate | None = None) -> tuple[Any, ...]:
-        estimate = model.correction(output.estimate, model.architecture.scale)
+        estimate = model.corrected(output)
         every = *estimate, *_calibrated(model, spread_from or estimate), *output.estimate, output.embedding
         return every[: len(names)]
 

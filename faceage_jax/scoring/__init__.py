@@ -2,5 +2,5 @@
 
 For scores, read `predictions`, `metrics`, `uncertainty`, `headline` and `report` in that order. For what a model stores
 about its own errors, read `calibration`, `challenge`, `out_of_distribution`, and then `correction` and `age_limits`.
-`suspicion` finds wrong labels, and `pages` fills the HTML templates.
+`old_prints` corrects scans, `suspicion` finds wrong labels, and `pages` fills the HTML templates.
 """

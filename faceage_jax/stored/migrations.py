@@ -7,7 +7,7 @@ from faceage_jax.scoring.correction import Correction
 
 def model_record(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the content of model.json with every field that the current format has."""
-    return {"groups": [], "base": None, "familiar": None, "correction": {}} | stored
+    return {"groups": [], "base": None, "familiar": None, "correction": {}, "old_prints": None} | stored
 
 
 def architecture(stored: dict[str, Any]) -> dict[str, Any]:

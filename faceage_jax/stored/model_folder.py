@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
+from faceage_jax.ages import AgeScale
 from faceage_jax.data.leakage.seen import Seen
 from faceage_jax.errors import UserError
 from faceage_jax.io import files, hub
@@ -38,6 +39,10 @@ class SavedModel(ModelInfo):
     base: Base | None = None
 
     @property
+    def scale(self) -> AgeScale:
+        return self.architecture.scale  # A model that is not stored yet has no record to read it from.
+
+    @property
     def compute(self) -> Compute:
         return Compute() if migrations.needs_float32(self.record["format_version"]) else precision.served()
 
@@ -61,6 +66,7 @@ def save(
         "format_version": FORMAT_VERSION,
         "architecture": model.architecture.to_json(),
         **{name: dataclasses.asdict(getattr(model, name)) for name in ("alignment", "correction", "calibration")},
+        "old_prints": model.old_prints and dataclasses.asdict(model.old_prints),
         "groups": model.groups,
         "base": model.base.published._asdict() if model.base and fetched else None,
         "run": metrics["run"],

@@ -16,16 +16,18 @@ from etils import epath
 
 from faceage_jax.ages import AgeScale
 from faceage_jax.data.leakage.seen import Seen
+from faceage_jax.distribution import Estimate, ModelOutput
 from faceage_jax.errors import UserError
 from faceage_jax.faces.align import Alignment
 from faceage_jax.io import buckets, files, hub
 from faceage_jax.runtime.library_call import library_call
 from faceage_jax.scoring.calibration import Calibration
 from faceage_jax.scoring.correction import Correction
+from faceage_jax.scoring.old_prints import PrintCorrection
 from faceage_jax.scoring.out_of_distribution import OodRecord
 from faceage_jax.stored import migrations
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RECORD, WEIGHTS, SEEN, CARD = "model.json", "model.safetensors", "seen.json", "README.md"
 OOD_ARRAYS = "familiar.safetensors"
 METADATA_FILES = (RECORD, CARD, OOD_ARRAYS)  # All that prediction reads besides the weights. An export carries them.
@@ -44,6 +46,7 @@ class ModelInfo:
     correction: Correction = dataclasses.field(default_factory=Correction)  # For every estimate of the network.
     record: dict[str, Any] = dataclasses.field(default_factory=dict)  # The content of model.json, once it is stored.
     locate: Callable[[str], epath.Path] = epath.Path  # Gives the path of one of the model's files.
+    old_prints: PrintCorrection | None = dataclasses.field(default=None, kw_only=True)  # It precedes `correction`.
 
     @property
     def res(self) -> int:
@@ -55,18 +58,25 @@ class ModelInfo:
 
     @property
     def digest(self) -> str:
-        """Returns a hash of the weights, and of what `faceage calibrate` changed."""
+        """Returns a hash of the weights, and of the corrections and the calibration that were added to them."""
         own, base, calibrated = self.record["weights_sha256"][:16], self.record["base"], None
         if "calibrated_on" in self.record["run"]:
             calibrated = [self.record["architecture"].get("shift", 0.0), self.calibration.stretch]
         if self.record["correction"].get("knots"):
             calibrated = [calibrated, self.record["correction"]]
+        if self.record["old_prints"]:
+            calibrated = [calibrated, self.record["old_prints"]]
         return files.fingerprint([own, base, calibrated]) if base or calibrated else own
 
     @property
     def terms(self) -> list[str]:
         """Returns the licence terms that pass to every model that is fine-tuned or distilled from this one."""
         return list(self.record["run"].get("terms", ()))
+
+    def corrected(self, output: ModelOutput) -> Estimate:
+        """Returns the model's estimate for the network's output. The arrays may be NumPy's or JAX's."""
+        estimate = self.old_prints(output, self.scale) if self.old_prints else output.estimate
+        return self.correction(estimate, self.scale)
 
     def label(self, named: str) -> str:
         """Returns a name for results and model cards, which must not contain a path."""
@@ -116,6 +126,7 @@ def read(locate: Callable[[str], epath.Path]) -> ModelInfo:
             migrations.correction(record),
             record,
             locate,
+            old_prints=msgspec.convert(record["old_prints"], PrintCorrection | None),
         )
 
 
@@ -134,6 +145,8 @@ def _locator(model: str) -> Callable[[str], epath.Path]:
             "The model zero-shot is retired, because it read numbers in the picture. Use builtin or large. A stored "
             "run that began with it still continues, if you repeat its command."
         )
+    if Path(model) == RETIRED / "fast-1":  # Only its record differs from that of `fast`, whose other files are large.
+        return lambda name: epath.Path(model if name == RECORD else SHIPPED["fast"], name)
     path = buckets.path(model)
     for folder in (path / "model", path, *([path.parent] if path.name in (RECORD, WEIGHTS) else [])):
         if (folder / RECORD).exists():

@@ -65,7 +65,7 @@ class FittedPrior(nnx.Module):
     def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch ages"]:
         apparent = jax.nn.softmax(x @ self.linear[...] @ bumps(FINE) + self.bias[...][None])
         is_print = jax.nn.sigmoid(x @ self.print_probe[...] - self.print_threshold[...][None])
-        return jnp.log((1 - is_print) * apparent + is_print * (apparent @ self.print_ages[...]) + 1e-30)
+        return jnp.log(distribution.partly_moved(apparent, is_print, self.print_ages[...]) + 1e-30)
 
 
 class PriorHead(Head):
