@@ -9,6 +9,7 @@ compares all that FOLDER holds. The same command resumes. First prepare `utkface
 
 import argparse
 import fnmatch
+import functools
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ import faceage_jax
 from faceage_jax.commands.compare import table
 
 MODELS = {"abc_swin": "abc_swin:size=tiny,res=112", "ca_xtree": "ca_xtree:res=112"}
+UTKFACE = "dataset=utkface_holdout,also=utkface"
+THREE_SOURCES = f"{UTKFACE}+wiki_train+fairface_sample"
+RATE = "optimizer.learning_rate"
 ABLATIONS = {
     "abc_swin": {"no_branch": "model.abc_swin.branch=false"},
     "ca_xtree": {"no_attention": "model.resnext.attention=off", "softmax": "model.head=softmax"},
@@ -49,7 +53,8 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
     )
     yield "fast", ["train", taught, *(f"--config.{setting}" for setting in settings), *EDITED]
 
-    yield from continued_from_fast(folder)
+    yield from ca_xtree_from_fast(folder)
+    yield from abc_swin_from_imagenet(folder)
 
     yield "teacher", ["train", "--config=siglip:dataset=utkface_holdout"]
     teacher = f"--config.teacher={folder / 'teacher'}"
@@ -63,7 +68,7 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "trial-worn", [*trial, teacher, *WORN]
     for model, config in MODELS.items():
         student = folder / f"{model}-taught"
-        yield student.name, ["train", f"--config={config},dataset=utkface_holdout,also=utkface,epochs=4", teacher]
+        yield student.name, ["train", f"--config={config},{UTKFACE},epochs=4", teacher]
         for dataset in ("aaf", "fgnet"):
             yield f"{student.name}-{dataset}", ["evaluate", f"--model={student}", f"--dataset={dataset}"]
         folds = f"--config={config},dataset=fgnet,protocol=kfold,epochs=6"
@@ -76,24 +81,44 @@ def experiments(folder: Path) -> Iterator[tuple[str, list[str]]]:
             yield f"{model}-plain-{change}", [*plain, f"--config.{setting}"]
 
 
-def continued_from_fast(folder: Path) -> Iterator[tuple[str, list[str]]]:
-    def command(verb: str, choices: str, *fields: str) -> list[str]:
-        fields += ("model.min_age=0", "model.max_age=122")  # With the ages of `fast`, its forest is kept.
-        return [verb, f"--config=ca_xtree:batch=32,{choices}", *(f"--config.{field}" for field in fields)]
-
-    utkface, rate = "dataset=utkface_holdout,also=utkface", "optimizer.learning_rate"
-    small = f"{utkface}+wiki_train+fairface_sample,res=80,epochs=2,init=fast"  # At 80 px it trains twice as fast.
-    yield "ca_xtree-small", command("train", small, f"{rate}=1.5e-3", "runtime.score_test=false")
+def ca_xtree_from_fast(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    command = functools.partial(full_range, "ca_xtree:batch=32")
+    small = f"{THREE_SOURCES},res=80,epochs=2,init=fast"  # At 80 px it trains twice as fast.
+    yield "ca_xtree-small", command("train", small, f"{RATE}=1.5e-3", "runtime.score_test=false")
     start = f"init={folder / 'ca_xtree-small'}"
-    yield "ca_xtree-all", command("train", f"{utkface},res=112,epochs=1", start, f"{rate}=7e-4")
+    yield "ca_xtree-all", command("train", f"{UTKFACE},res=112,epochs=1", start, f"{RATE}=7e-4")
 
     frozen = f"init={folder / 'ca_xtree-all'}", "views=2"
     trial = command("train", "dataset=fgnet_holdout,epochs=4", *frozen)
-    yield "ca_xtree-recipe", [*trial, "--sweep=train_blocks=0,1,3", f"--sweep={rate}=1e-3"]
+    yield "ca_xtree-recipe", [*trial, "--sweep=train_blocks=0,1,3", f"--sweep={RATE}=1e-3"]
     trial = command("train", "dataset=fgnet_holdout,train_blocks=0", *frozen)
-    yield "ca_xtree-rate", [*trial, "--sweep=epochs=4,8", f"--sweep={rate}=3e-4,3e-3"]
+    yield "ca_xtree-rate", [*trial, "--sweep=epochs=4,8", f"--sweep={RATE}=3e-4,3e-3"]
     folds = "dataset=fgnet,train_blocks=0,epochs=8"
-    yield "ca_xtree-lopo", command("evaluate", folds, *frozen, "validation_share=0", f"{rate}=3e-4")
+    yield "ca_xtree-lopo", command("evaluate", folds, *frozen, "validation_share=0", f"{RATE}=3e-4")
+
+
+def abc_swin_from_imagenet(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    config = "abc_swin:size=tiny,batch=32"
+    small = f"{THREE_SOURCES},res=80,epochs=1"
+    yield "abc_swin-small", command_for(config, "train", small, f"{RATE}=2e-4", "runtime.score_test=false")
+    large, start = f"{UTKFACE},res=112,epochs=1,train_blocks=8", f"init={folder / 'abc_swin-small'}"
+    yield "abc_swin-all", command_for(config, "train", large, start, f"{RATE}=1.5e-4")
+
+    frozen = f"init={folder / 'abc_swin-all'}", "views=2"
+    trial = full_range(config, "train", "dataset=fgnet_holdout,train_blocks=0", *frozen)
+    yield "abc_swin-recipe", [*trial, "--sweep=epochs=8,24", f"--sweep={RATE}=1e-4,1e-3"]
+    yield "abc_swin-rate", [*trial, "--sweep=epochs=24,72", f"--sweep={RATE}=3e-3,1e-2"]
+    folds = "dataset=fgnet,train_blocks=0,epochs=24"
+    yield "abc_swin-lopo", full_range(config, "evaluate", folds, *frozen, "validation_share=0", f"{RATE}=1e-2")
+
+
+def command_for(config: str, verb: str, choices: str, *fields: str) -> list[str]:
+    return [verb, f"--config={config},{choices}", *(f"--config.{field}" for field in fields)]
+
+
+def full_range(config: str, verb: str, choices: str, *fields: str) -> list[str]:
+    """Returns a command for the ages of the model in `init`, so that its head is kept."""
+    return command_for(config, verb, choices, *fields, "model.min_age=0", "model.max_age=122")
 
 
 def report(folder: Path, names: list[str]) -> None:
