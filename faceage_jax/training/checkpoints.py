@@ -164,6 +164,12 @@ class _Handler(ocp.PyTreeCheckpointHandler):
         files.sync(directory, recursive=True)
 
 
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """The trainer handles SIGTERM itself. Orbax 0.11 would ask JAX's preemption service, which is switched off."""
+        return False
+
+
 def _write(folder: epath.Path, step: int, checkpoint: Checkpoint) -> None:
     record = {"format_version": FORMAT_VERSION, "progress": checkpoint.progress, "crc32": _crc(checkpoint)}
     tree = {"arrays": checkpoint.arrays, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
@@ -178,7 +184,7 @@ def _write(folder: epath.Path, step: int, checkpoint: Checkpoint) -> None:
     )
     args = ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_BYTES)})
     with files.filling(folder) as local:
-        with ocp.CheckpointManager(local, options=options, handler_registry=registry) as manager:
+        with _Manager(local, options=options, handler_registry=registry) as manager:
             manager.save(step, args=args, force=True)
         if files.is_bucket(folder):  # Orbax writes a file of this name too, which must not be uploaded early.
             (local / str(step) / _UPLOADED).unlink(missing_ok=True)
